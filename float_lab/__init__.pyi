@@ -1,0 +1,14 @@
+from . import gpu as gpu
+from .core.format import Format as Format
+from .core.settings import settings as settings
+from .quant.cast import decode as decode
+from .quant.cast import encode as encode
+from .quant.cast import round_to as round_to
+from .quant.integers import IntBlocks as IntBlocks
+from .quant.lookup import get_format as get_format
+from .quant.lookup import list_formats as list_formats
+from .quant.mx import MX as MX
+from .quant.quantized import Quantized as Quantized
+from .quant.quantizing import quantize as quantize
+from .quant.scheme import Integer as Integer
+from .quant.scheme import Scheme as Scheme
