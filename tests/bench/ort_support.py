@@ -1,0 +1,79 @@
+"""Run and time one ONNX operator in ONNX Runtime, on its CPU or its WebGPU provider.
+
+The WebGPU provider is the wheel `onnxruntime-ep-webgpu`. It needs a real GPU: see `has_webgpu`.
+"""
+
+import importlib.util
+import time
+from functools import cache
+
+import numpy as np
+import onnxruntime as ort
+from onnx import helper, numpy_helper
+
+ort.set_default_logger_severity(3)
+
+
+@cache
+def _webgpu_device():
+    if not importlib.util.find_spec("onnxruntime_ep_webgpu"):
+        return None
+    import onnxruntime_ep_webgpu as plugin
+
+    ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    return next((device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()), None)
+
+
+def has_webgpu():
+    return _webgpu_device() is not None
+
+
+def _session(op, inputs, attributes, webgpu, repeats=1, whole_output=True):
+    """`repeats` nodes of `op`, of which the last gives the output. Inputs are constants, so they are uploaded once."""
+    choices = [item if isinstance(item, list) else [item] for item in inputs]
+    names = [[f"in{i}_{repeat % len(arrays)}" * (arrays[0] is not None) for i, arrays in enumerate(choices)]
+             for repeat in range(repeats)]  # fmt: skip
+    constants = {f"in{i}_{j}": a for i, arrays in enumerate(choices) for j, a in enumerate(arrays[:repeats])}
+    domain = "com.microsoft" if op == "MatMulNBits" else ""
+    nodes = [helper.make_node(op, used, [f"y{i}"], domain=domain, **attributes) for i, used in enumerate(names)]
+    first = choices[0][0]
+    if not whole_output:
+        constants |= {"zeros": np.zeros(first.ndim, np.int64), "ones": np.ones(first.ndim, np.int64)}
+        nodes.append(helper.make_node("Slice", [nodes[-1].output[0], "zeros", "ones"], ["corner"]))
+    output = helper.make_tensor_value_info(nodes[-1].output[0], helper.np_dtype_to_tensor_dtype(first.dtype), None)
+    tensors = [numpy_helper.from_array(a, name) for name, a in constants.items() if a is not None]
+    opsets = [helper.make_opsetid("", 19), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(helper.make_graph(nodes, op, [], [output], tensors), opset_imports=opsets, ir_version=9)
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    # The optimiser would fold the constants and merge the repeats.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if webgpu:
+        options.add_provider_for_devices([_webgpu_device()], {})
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    return ort.InferenceSession(model.SerializeToString(), options, None if webgpu else ["CPUExecutionProvider"])
+
+
+def run_op(op, inputs, webgpu=False, **attributes):
+    """The output of `op` for `inputs`: arrays, with None for one that is left out."""
+    return _session(op, inputs, attributes, webgpu).run(None, {})[0]
+
+
+def op_seconds(op, inputs, chains=(8, 72), runs=7, webgpu=True, **attributes):
+    """The time of one `op`: the difference between two chains of it, so that start-up and download cancel.
+
+    An input that is a list of arrays is rotated along the chain, which keeps weights out of the cache.
+    """
+
+    def chain_seconds(length):
+        session = _session(op, inputs, attributes, webgpu, length, whole_output=False)
+        times = []
+        for _ in range(runs + 2):
+            start = time.perf_counter()
+            session.run(None, {})
+            times.append(time.perf_counter() - start)
+        return np.median(times[2:])
+
+    short, long = chains
+    return float(chain_seconds(long) - chain_seconds(short)) / (long - short)
