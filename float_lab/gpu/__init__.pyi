@@ -1,0 +1,10 @@
+from .runner import Kernel as Kernel
+from .runtime import NoAdapterError as NoAdapterError
+from .runtime import device as device
+from .runtime import empty_cache as empty_cache
+from .runtime import memory as memory
+from .runtime import synchronize as synchronize
+from .runtime import use_device as use_device
+from .tensors import PackedTensor as PackedTensor
+from .tensors import Tensor as Tensor
+from .tensors import tensor as tensor
