@@ -8,3 +8,6 @@ from .runtime import use_device as use_device
 from .tensors import PackedTensor as PackedTensor
 from .tensors import Tensor as Tensor
 from .tensors import tensor as tensor
+from .kernels.dequantize import dequantize as dequantize
+from .kernels.halves import f16_to_f32 as f16_to_f32
+from .loader import Loader as Loader

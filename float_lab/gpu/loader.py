@@ -13,7 +13,8 @@ from functools import cached_property
 from ..core.format import Format
 from .arithmetic import ARITHMETIC
 from .decoding import decoder, function, u32
-from .runs import code_at, fits_half, half_element, half_specials, integer_element
+from .runs import code_at, fits_half, half_element, half_is_exact, half_specials, integer_element
+from .runtime import device
 from ..quant.scheme import Integer, Scheme
 
 # %% ../../nbs/gpu/23_loader.ipynb #8ce7db4e
@@ -43,7 +44,7 @@ class Loader:
     format: Format | Scheme
     run: int = 32  # elements that a thread takes at once: a multiple of 4, within one block
     exact: bool = False  # whether values have the CPU's very bits; then a shader takes one such loader at most
-    native_half: bool = field(default=True)
+    native_half: bool = field(default_factory=lambda: half_is_exact(device()))  # whether to decode by way of fp16
 
     def __post_init__(self) -> None:
         if not (self.name.isascii() and self.name.isidentifier()):
