@@ -601,4 +601,11 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'float_lab/tools/display.py'),
                                          'float_lab.tools.display.table_html': ( 'tools/display.html#table_html',
                                                                                  'float_lab/tools/display.py')},
-            'float_lab.tools.style': {'float_lab.tools.style.styled_axes': ('tools/style.html#styled_axes', 'float_lab/tools/style.py')}}}
+            'float_lab.tools.style': { 'float_lab.tools.style._Decades': ('tools/style.html#_decades', 'float_lab/tools/style.py'),
+                                       'float_lab.tools.style._Decades.__call__': ( 'tools/style.html#_decades.__call__',
+                                                                                    'float_lab/tools/style.py'),
+                                       'float_lab.tools.style.label_rows': ('tools/style.html#label_rows', 'float_lab/tools/style.py'),
+                                       'float_lab.tools.style.legend_above': ('tools/style.html#legend_above', 'float_lab/tools/style.py'),
+                                       'float_lab.tools.style.log_axis': ('tools/style.html#log_axis', 'float_lab/tools/style.py'),
+                                       'float_lab.tools.style.plain': ('tools/style.html#plain', 'float_lab/tools/style.py'),
+                                       'float_lab.tools.style.styled_axes': ('tools/style.html#styled_axes', 'float_lab/tools/style.py')}}}

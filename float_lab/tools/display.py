@@ -65,6 +65,7 @@ FIELD_COLORS = {
     "sign": "#F2B48C",
     "exponent": "#A9D8F4",
     "mantissa": "#A3DDC9",
+    "integer": "#D5D5D5",
     "scale": "#F6D78E",
     "offset": "#E8C2D7",
 }
@@ -91,7 +92,7 @@ def scheme_html(s: Scheme) -> str:
     "How a `Scheme` shows itself."
     count = f"{s.block_size} ×" if isinstance(s.block_size, int) else f"a {s.block_size} of"
     boxes = _box("scale", s.scale.name) + _box("offset", "offset") * bool(s.offset_bits)
-    boxes += _box("mantissa", f"{count} {s.element.name}")
+    boxes += _box("mantissa" if isinstance(s.element, Format) else "integer", f"{count} {s.element.name}")
     return card_html(s.name, facts(s), f'<div style="margin:4px 0;font-family:monospace">{boxes}</div>')
 
 

@@ -1,0 +1,120 @@
+"""Build the site in _docs/ from the notebooks and their stored outputs.
+
+`nbdev-docs` would run every cell that has an import, and link to a public address, which this project lacks.
+"""
+
+import ast
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from fastcore.nbio import mk_cell, read_nb, write_nb
+from nbdev.frontmatter import FrontmatterProc
+from nbdev.process import NBProcessor
+from nbdev.processors import strip_ansi
+from nbdev.quarto_render import render_quarto
+from reference import PACKAGES, public_names, reference_page
+
+NBS, STAGE, SITE = Path("nbs"), Path("_proc"), Path("_docs")
+# Code blocks, headings and links are matched so that they stay as they are.
+MENTION = re.compile(r"^```.*?^```|^#+ [^\n]*|\[[^\]\n]*\]\(|`(?P<name>[\w.]+)(?:\(\))?`|`[^`\n]*`", re.M | re.S)
+
+
+def is_exported(cell) -> bool:
+    return cell.cell_type == "code" and bool({"export", "exports", "exporti"} & cell.directives.keys())
+
+
+def defined_names(cell) -> list[str]:
+    """The functions, classes and constants that an exported cell defines."""
+    names = []
+    for node in ast.parse(cell.source).body:
+        targets = [node, *getattr(node, "targets", []), getattr(node, "target", None)]
+        names += [name for target in targets if (name := getattr(target, "name", getattr(target, "id", None)))]
+    return names
+
+
+def find_definitions(pages: list[Path]) -> dict[str, str]:
+    """The address of each exported definition, by its full name."""
+    found = {}
+    for page in pages:
+        cells = read_nb(NBS / page).cells
+        module = next((c.directives["default_exp"] for c in cells if "default_exp" in c.directives), None)
+        for cell in filter(is_exported, cells):
+            found |= {f"float_lab.{module}.{name}": f"/{page}#def-{name}" for name in defined_names(cell)}
+    return found
+
+
+def link_targets(definitions: dict[str, str]) -> dict[str, str]:
+    """Where a name in backticks leads: a public one to the reference, any other to its source."""
+    short = [full.rpartition(".")[2] for full in definitions]
+    # A plain word such as `scale` is more often an argument than the function of that name.
+    targets = {
+        name: address
+        for name, address in zip(short, definitions.values(), strict=True)
+        if short.count(name) == 1 and re.search("[A-Z]|._", name)
+    }
+    for package, alias in reversed(PACKAGES.items()):
+        for name in public_names(package):
+            targets[name] = targets[f"{alias}.{name}"] = f"/reference/{package}.md#{alias}.{name}"
+    return targets
+
+
+def linked(markdown: str, targets: dict[str, str]) -> str:
+    return MENTION.sub(lambda m: f"[{m[0]}]({targets[m['name']]})" if m["name"] in targets else m[0], markdown)
+
+
+def site_cells(cell, targets: dict[str, str]) -> list:
+    """What stands on the site for one cell of a notebook."""
+    if cell.cell_type == "markdown":
+        return [mk_cell(linked(cell.source, targets), "markdown")]
+    directives = set(cell.directives)
+    if directives & {"hide", "default_exp"} or re.search(r"^show_doc\(", cell.source, re.M):
+        return []
+    exported = is_exported(cell)
+    cell.source = re.sub(r"^#\| *(export[si]?|slow)\b.*\n", "", cell.source, flags=re.M)
+    if not exported:
+        return [cell]
+    if not (names := defined_names(cell)):
+        return []  # only imports
+    summary = "Source of " + ", ".join(f"`{name}`" for name in names[:4]) + ", …" * (len(names) > 4)
+    fold = "show" if "exports" in directives else "true"
+    cell.source = f'#| code-fold: {fold}\n#| code-summary: "{summary}"\n{cell.source}'
+    anchors = "".join(f'<span class="definition" id="def-{name}"></span>' for name in names)
+    return [mk_cell(f"```{{=html}}\n{anchors}\n```", "markdown"), cell]
+
+
+def stage_notebook(page: Path, order: int, targets: dict[str, str]) -> None:
+    nb = read_nb(NBS / page)
+    title, *cells = nb.cells
+    # nbdev takes the title and the summary from the first cell, and would drop what follows them.
+    heading, summary, *rest = title.source.split("\n\n", 2)
+    cells = [*(mk_cell(text, "markdown") for text in rest), *cells]
+    nb.cells = [mk_cell(f"{heading}\n\n{summary}\n\n- order: {order}", "markdown")]
+    nb.cells += [shown for cell in cells for shown in site_cells(cell, targets)]
+    NBProcessor(nb=nb, procs=[FrontmatterProc, strip_ansi], rm_directives=False).process()
+    (STAGE / page).parent.mkdir(parents=True, exist_ok=True)
+    write_nb(nb, STAGE / page)
+
+
+def stage() -> None:
+    """Write the Quarto project: its settings, a page for each notebook, and the API reference."""
+    pages = [path.relative_to(NBS) for path in NBS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
+    pages.sort(key=lambda page: (page.stem != "index", page))
+    definitions = find_definitions(pages)
+    targets = link_targets(definitions)
+    shutil.rmtree(STAGE, ignore_errors=True)
+    (STAGE / "reference").mkdir(parents=True)
+    shutil.copy("_quarto.yml", STAGE)
+    shutil.copy(NBS / "_site/theme.scss", STAGE)
+    for order, page in enumerate(pages):
+        stage_notebook(page, order, targets)
+    for package in PACKAGES:
+        (STAGE / f"reference/{package}.md").write_text(reference_page(package, definitions), "utf-8")
+
+
+if __name__ == "__main__":
+    stage()
+    if "--stage-only" not in sys.argv:
+        render_quarto(STAGE, SITE, n_workers=min(os.cpu_count() or 1, 8))

@@ -1,0 +1,20 @@
+# The notebooks in JupyterLab, and as a site. The top-level Makefile includes this file.
+.PHONY: lab docs docs-check docs-serve
+SITE_TOOLS := $(CURDIR)/.tools/site
+
+lab: $(ENV) ## Open the notebooks in JupyterLab
+	$(BIN)/python -c "import jupyterlab" 2>/dev/null || $(BIN)/python -m pip install --quiet -e ".[lab]"
+	$(BIN)/jupyter lab nbs/guides/00_tutorial.ipynb --ServerApp.root_dir=.
+
+# Quarto finds its parts through the variables that conda's activation scripts set.
+docs: $(ENV) ## Build the site in _docs/ from the notebooks' stored outputs
+	.ci/conda-tool site quarto=1.9 lychee=0.23
+	export CONDA_PREFIX="$(SITE_TOOLS)" PATH="$(SITE_TOOLS)/bin:$$PATH"; \
+	for script in "$$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$$script"; done; \
+	$(BIN)/python nbs/_site/build.py
+
+docs-check: docs ## Build the site, then check every link and anchor in it
+	"$(SITE_TOOLS)/bin/lychee" --offline --include-fragments --no-progress --root-dir "$(CURDIR)/_docs" _docs
+
+docs-serve: docs ## Build the site and serve it on port 8000; its search needs a server
+	$(BIN)/python -m http.server --bind 127.0.0.1 --directory _docs 8000
