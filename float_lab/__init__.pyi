@@ -12,3 +12,5 @@ from .quant.quantized import Quantized as Quantized
 from .quant.quantizing import quantize as quantize
 from .quant.scheme import Integer as Integer
 from .quant.scheme import Scheme as Scheme
+from .quant.checks import FlushError as FlushError
+from .quant.checks import QuantizeError as QuantizeError

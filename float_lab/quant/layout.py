@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ..core.format import Format, whole_number
@@ -56,6 +57,16 @@ class Layout:
         if self.axis is None:
             return self.shape
         return (*self.shape[: self.axis], *self.shape[self.axis + 1 :], self.shape[self.axis])
+
+    def shaped(self, flat: np.ndarray) -> np.ndarray:
+        "A view in `shape` of an array in stored order."
+        stored = flat.reshape(self.stored_shape)
+        return stored if self.axis is None else np.moveaxis(stored, -1, self.axis)
+
+    @property
+    def value_dtype(self) -> np.dtype:
+        "The type that decoding gives."
+        return self.format.value_dtype if isinstance(self.format, Format) else np.dtype(np.float32)
 
     @cached_property
     def row_length(self) -> int:
