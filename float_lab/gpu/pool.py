@@ -24,16 +24,17 @@ _serials = count()
 class Buffer:
     "`nbytes` of GPU memory. The contents of a new buffer, and the padding after any, are arbitrary."
 
-    __slots__ = ("__weakref__", "device", "key", "nbytes", "pool", "raw")
+    __slots__ = ("__weakref__", "device", "is_rgba", "key", "nbytes", "pool", "raw")
 
     def __init__(self, device: "Device", raw: Any, nbytes: int, key: int | None = None, pool: "Pool | None" = None):
         self.device, self.raw, self.nbytes, self.pool = device, raw, nbytes, pool
         self.key = next(_serials) if key is None else key  # names `raw` in the cache of bind groups
+        self.is_rgba = False  # whether it holds texels of four channels
 
     def __del__(self) -> None:
         if self.pool is not None:
             # The collector can call this anywhere, even inside the pool, so it only leaves a note.
-            self.pool.returned.append((self.raw, self.key))
+            self.pool.returned.append(self.key)
 
     def window(self, start: int, stop: int) -> tuple["Window", int]:
         "A binding that holds bytes `start` to `stop`, and how many bytes it has before `start`."
@@ -81,14 +82,16 @@ class Pool:
 
     def __init__(self, device: "Device") -> None:
         self.device = device
-        self.returned: deque[tuple[Any, int]] = deque()
+        self.returned: deque[int] = deque()
+        # Held here too: the collector would release a wgpu buffer whose lease died in a reference cycle.
+        self._leased: dict[int, Any] = {}
         self._idle: defaultdict[int, list[tuple[Any, int]]] = defaultdict(list)
         self._in_use = self._cached = self._peak = 0
 
     def take(self, nbytes: int) -> Buffer:
         "An idle buffer of the right size, or a new one."
         device = self.device
-        if not 0 <= nbytes <= device.max_buffer:
+        if nbytes > device.max_buffer:
             raise MemoryError(
                 f"a tensor of {nbytes:,} bytes is past the buffer limit of {device.name}, which is "
                 f"{device.max_buffer:,} bytes; split it, or keep it in a narrower format"
@@ -102,6 +105,7 @@ class Pool:
             if self._cached > self._peak + self.SPARE:
                 self.trim()
             raw, key = device.create_buffer(size, self.USAGE), next(_serials)
+        self._leased[key] = raw
         self._in_use += size
         self._peak = max(self._peak, self._in_use)
         return Buffer(device, raw, nbytes, key, self)
@@ -120,8 +124,9 @@ class Pool:
 
     def _collect(self) -> None:
         while self.returned:
-            block = self.returned.popleft()
-            size = block[0].size
-            self._idle[size].append(block)
+            key = self.returned.popleft()
+            raw = self._leased.pop(key)
+            size = raw.size
+            self._idle[size].append((raw, key))
             self._in_use -= size
             self._cached += size

@@ -235,16 +235,14 @@ def operand(x: Any) -> Tensor:
 
 def pieces(*views: Tensor) -> Iterator[tuple[slice, ...]]:
     "Indices that cut tensors of one shape into parts, such that each tensor's part fits in a binding."
-
-    def cut(ranges: list[range]) -> Iterator[tuple[slice, ...]]:
+    waiting = [[range(length) for length in views[0].shape]]
+    while waiting:
+        ranges = waiting.pop()
         index = tuple(slice(r.start, r.stop) for r in ranges)
         large = next((view for view in views if not view[index].fits), None)
         if large is None:
             yield index
-            return
-        axis = max(range(large.ndim), key=lambda a: (len(ranges[a]) - 1) * abs(large.strides[a]))
+            continue
+        axis = int(np.argmax([(len(r) - 1) * abs(stride) for r, stride in zip(ranges, large.strides, strict=True)]))
         half = 1 << (len(ranges[axis]) - 1).bit_length() - 1  # a power of two keeps vectors aligned
-        for part in (ranges[axis][:half], ranges[axis][half:]):
-            yield from cut([*ranges[:axis], part, *ranges[axis + 1 :]])
-
-    return cut([range(length) for length in views[0].shape])
+        waiting += [[*ranges[:axis], part, *ranges[axis + 1 :]] for part in (ranges[axis][half:], ranges[axis][:half])]
