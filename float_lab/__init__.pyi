@@ -14,3 +14,6 @@ from .quant.scheme import Integer as Integer
 from .quant.scheme import Scheme as Scheme
 from .quant.checks import FlushError as FlushError
 from .quant.checks import QuantizeError as QuantizeError
+from .quant.metrics import ErrorStats as ErrorStats
+from .tools.comparison import Comparison as Comparison
+from .tools.comparison import compare as compare

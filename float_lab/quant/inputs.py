@@ -11,7 +11,6 @@ from collections.abc import Callable
 import numpy as np
 
 from ..core.arrays import flat_range, to_odd_float64
-from ..core.threads import thread_count
 from ..core.values import decode_codes
 from ..formats.names import dtype_format
 
@@ -37,4 +36,5 @@ def reader(x: np.ndarray, axis: int | None = None) -> Read:
 
 def span_for(size: int) -> int:
     "How many values a thread takes at a time: enough to hide Python's overhead, few enough to stay in the cache."
-    return 1 << 17 if size <= 1 << 18 else min(1 << 20, max(1 << 17, size // thread_count() >> 13 << 12))
+    # Sums of errors are taken span by span, so the thread count must have no say here.
+    return 1 << 17 if size <= 1 << 20 else min(1 << 20, size >> 15 << 12)
