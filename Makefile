@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+ENV := $(VENV)/.package
+DEV := $(VENV)/.dev
+export PATH := $(BIN):$(PATH)
+# Mesa prints a complaint at every start where this is not set.
+export XDG_RUNTIME_DIR ?= $(abspath $(VENV))
+
+.PHONY: help demo test lint notebooks pytest test-slow bench export tools
+help: ## List these targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 12
+
+demo: $(ENV) ## Do the whole job on real data, with the results in demo/
+	$(BIN)/float-lab demo
+
+test: lint notebooks pytest ## Lint, check types and the export, run every notebook and tests/
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+	.ci/check-export
+
+notebooks: tools
+	$(BIN)/nbdev-test
+
+pytest: tools
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+test-slow: tools ## Run the tests and notebook cells that take minutes or download models
+	$(BIN)/pytest -q -m slow
+	$(BIN)/nbdev-test --flags slow
+
+bench: tools ## Time everything beside its peers; SAVE=folder records the results
+	for script in tests/bench/bench_*.py; do $(BIN)/python $$script $(if $(SAVE),--save $(SAVE)) || exit; done
+
+export: $(DEV) ## Write float_lab/ from the notebooks, and clean them for a commit
+	$(BIN)/nbdev-export
+	$(BIN)/nbdev-clean
+
+tools: $(DEV)
+	.ci/system-tools
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(ENV): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e .
+	touch $@
+
+$(DEV): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -e ".[dev]"
+	touch $@ $(ENV)
+
+include nbs/site.mk
