@@ -16,6 +16,7 @@ from functools import cached_property
 from typing import Any
 
 import wgpu
+from .probe import subgroup_size
 
 from ..core.settings import settings
 from . import native
@@ -69,7 +70,7 @@ MAX_PARAMS = 1024  # bytes of parameters in a dispatch
 
 
 class Device:
-    "A wgpu device with its limits, its pool of buffers and its queue."
+    "A wgpu device (`.wgpu`) with its `name`, `limits` and `features`, its pool of buffers and its queue."
 
     def __init__(self, raw: wgpu.GPUDevice, always_check: bool = False) -> None:
         refuse_fork()
@@ -89,44 +90,42 @@ class Device:
         self.bind_groups: dict[tuple, Any] = {}
         self.staging: dict[tuple[int, int], list[Any]] = {}
         self.recorder: Any = None  # set by `record`, which holds the lock meanwhile
-        self.batch = BATCH
+        self.batch: float = BATCH
         self.arena = raw.create_buffer(size=ARENA + MAX_PARAMS, usage="UNIFORM|COPY_SRC|COPY_DST")
         self._commands: list[native.Dispatch | native.Copy] = []
         self._bytes = bytearray()
-        self._submissions: deque[int] = deque([0], maxlen=AHEAD)
+        self._submissions: deque[int] = deque(maxlen=AHEAD)
 
     def __repr__(self) -> str:
         return f"<Device: {self.name}>"
 
     @cached_property
     def subgroup_size(self) -> int:
-        "Threads in a subgroup, found by asking a kernel; 0 without the feature."
-        if "subgroup" not in self.features:
-            return 0
-        source = """
-            @group(0) @binding(0) var<storage, read_write> out: u32;
-            @compute @workgroup_size(128) fn main(@builtin(subgroup_size) size: u32) { out = size; }"""
-        raw = self.wgpu
-        out = raw.create_buffer(size=4, usage="STORAGE|COPY_SRC")
-        pipeline = raw.create_compute_pipeline(layout="auto", compute={"module": raw.create_shader_module(code=source)})
-        group = raw.create_bind_group(
-            layout=pipeline.get_bind_group_layout(0), entries=[{"binding": 0, "resource": out}]
-        )
-        encoder = raw.create_command_encoder()
-        compute = encoder.begin_compute_pass()
-        compute.set_pipeline(pipeline)
-        compute.set_bind_group(0, group)
-        compute.dispatch_workgroups(1)
-        compute.end()
-        raw.queue.submit([encoder.finish()])
-        return int.from_bytes(raw.queue.read_buffer(out), "little")
+        "Threads in a subgroup; 0 without the feature."
+        with self.lock:
+            return subgroup_size(self.wgpu)
 
     def allocate(self, nbytes: int) -> Buffer:
         "A buffer from the pool."
         with self.lock:
-            return self.pool.take(nbytes)
+            buffer = self.pool.take(nbytes)
+            if self.recorder is not None:
+                self.recorder.allocated(buffer)
+        return buffer
 
-    def create_buffer(self, size: int, usage: int) -> wgpu.GPUBuffer:
+    def admit(self, *buffers: Buffer) -> bool:
+        "Raise unless a command can use `buffers`. True if one is the user's, who may destroy it: flush at once."
+        for buffer in buffers:
+            if buffer.device is not self:
+                raise ValueError(
+                    f"this tensor lives on another device ({buffer.device.name}) than the one in use; "
+                    "move it with gpu.tensor(t.numpy())"
+                )
+            if buffer.pool is None and buffer.raw.map_state != "unmapped":
+                raise ValueError("the wgpu buffer under this tensor is mapped; unmap it first")
+        return any(buffer.pool is None for buffer in buffers)
+
+    def create_buffer(self, size: int, usage: int | str) -> wgpu.GPUBuffer:
         "A new wgpu buffer. If memory is short, everything idle is released first."
         try:
             return self.wgpu.create_buffer(size=size, usage=usage)
@@ -136,6 +135,8 @@ class Device:
         try:
             return self.wgpu.create_buffer(size=size, usage=usage)
         except wgpu.GPUError as error:
+            if "memory" not in str(error).lower():
+                raise
             raise MemoryError(
                 f"{self.name} is out of memory: {size:,} more bytes were needed, with "
                 f"{self.pool.memory().in_use:,} in use by tensors; drop or free some, or keep them packed"
@@ -165,20 +166,33 @@ class Device:
             self.flush()
 
     def encode(self) -> Any:
-        "Take the queued commands as a command buffer, which must be the next one submitted."
-        commands, data, self._commands, self._bytes = self._commands, self._bytes, [], bytearray()
-        if data:
-            native.write(self.wgpu, self.arena, data)
-        return native.encode(self.wgpu, commands)
+        "The queued commands as a command buffer. They stay queued until `start`, so an interrupt loses none."
+        if self._bytes:
+            native.write(self.wgpu, self.arena, self._bytes)
+        try:
+            return native.encode(self.wgpu, self._commands)
+        except wgpu.GPUError:
+            self._commands = [command for command in self._commands if native.is_valid(self.wgpu, command)]
+            raise
 
-    def flush(self) -> int:
+    def start(self, command_buffer: Any) -> None:
+        "Submit what `encode` gave. The caller has held the lock since."
+        self._commands, self._bytes = [], bytearray()
+        self._submissions.append(native.submit(self.wgpu, command_buffer))
+
+    def flush(self) -> int | None:
         "Start the queued commands, and return the number of the latest submission."
         with self.lock:
             if self._commands:
                 if len(self._submissions) == AHEAD:
                     native.wait(self.wgpu, self._submissions[0])
-                self._submissions.append(native.submit(self.wgpu, self.encode()))
-            return self._submissions[-1]
+                self.start(self.encode())
+            return self.latest
+
+    @property
+    def latest(self) -> int | None:
+        "The number of the latest submission."
+        return self._submissions[-1] if self._submissions else None
 
     def sync(self) -> None:
         "Wait until all queued work is done."

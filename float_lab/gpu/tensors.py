@@ -16,10 +16,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .. import gpu
+from ..core.arrays import real_array
 from .pool import Binding, Buffer
 from .runtime import device
 from .strides import Shape, as_shape, broadcast, dense_strides, indexed, is_dense, reach, reshaped
-from .transfer import download, upload
+from .transfer import SMALL, download, upload
 from ..quant.layout import Layout
 
 if TYPE_CHECKING:
@@ -28,8 +29,8 @@ if TYPE_CHECKING:
 
 @cache
 def _op(name: str) -> Any:
-    "A module of kernels. They build on this one, so operators import them when called."
-    return import_module(f"float_lab.gpu.kernels.{name}")
+    "A module of ops. They build on this one, so operators import them when called."
+    return import_module(f"float_lab.gpu.{name}")
 
 # %% ../../nbs/gpu/06_tensors.ipynb #037bd7ef
 class Tensor:
@@ -47,6 +48,8 @@ class Tensor:
     @staticmethod
     def empty(shape: Shape) -> "Tensor":
         "A dense tensor of arbitrary values, for a kernel to fill."
+        if shape and min(shape) < 0:
+            raise ValueError(f"shape {shape} has a negative length")
         return Tensor(device().allocate(4 * math.prod(shape)), shape)
 
     @property
@@ -110,7 +113,7 @@ class Tensor:
 
     def copy(self) -> "Tensor":
         "A dense tensor with a buffer of its own."
-        return _op("elementwise").apply("x", {"x": self})
+        return _op("kernels.elementwise").apply("x", {"x": self})
 
     def dense(self) -> "Tensor":
         "This view if it is contiguous and starts on a whole `vec4`, or else a copy."
@@ -120,12 +123,34 @@ class Tensor:
     def numpy(self) -> np.ndarray:
         "Wait for the values and return them as a new float32 array."
         view = operand(self)
-        buffer, _, offset = (view if view.is_contiguous else view.copy()).place
+        buffer, _, offset = (view if view.is_contiguous and view.buffer.pool else view.copy()).place
         return download(buffer, 4 * self.size, 4 * offset).view(np.float32).reshape(self.shape)
+
+    def unpack(self, channel: int | str = 0) -> "Tensor":
+        "The same values in one channel (0 to 3, or a letter of RGBA) of new texels, with zeros in the others."
+        return _op("channels").unpack(self, channel)
+
+    def pack(self) -> "Tensor":
+        "The same values, dense again."
+        return self.dense() if self.channel is None else self.copy()
+
+    @property
+    def channel(self) -> int | None:
+        "The channel that `unpack` or `gpu.mixin` has put this tensor in, if any."
+        return _op("channels").channel_of(self)
+
+    def rgba(self) -> "Tensor":
+        "The whole texels of a tensor in a channel: a view with a last axis of 4."
+        return _op("channels").rgba(self)
 
     def free(self) -> None:
         "Let go of the memory now. Other views of it stay valid, and any use of this one raises."
         self._place = None
+
+    @property
+    def is_freed(self) -> bool:
+        "Whether `free` has been called."
+        return self._place is None
 
     @property
     def fits(self) -> bool:
@@ -155,29 +180,50 @@ class Tensor:
             raise TypeError("a tensor with no axes has no length")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(operand(self).__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy().item())
+
+    def __reduce__(self) -> tuple:
+        return tensor, (self.numpy(),)
+
     def __repr__(self) -> str:
-        return f"Tensor(shape={self.shape})"
+        return _op("describe").tensor_text(self)
+
+    def _repr_html_(self) -> str:
+        return _op("describe").tensor_html(self)
 
     def __add__(self, other: Any) -> "Tensor":
-        return _op("elementwise").apply("x + y", {"x": self, "y": other})
+        return _op("kernels.elementwise").apply("x + y", {"x": self, "y": other})
 
     def __sub__(self, other: Any) -> "Tensor":
-        return _op("elementwise").apply("x - y", {"x": self, "y": other})
+        return _op("kernels.elementwise").apply("x - y", {"x": self, "y": other})
 
     def __rsub__(self, other: Any) -> "Tensor":
-        return _op("elementwise").apply("y - x", {"x": self, "y": other})
+        return _op("kernels.elementwise").apply("y - x", {"x": self, "y": other})
 
     def __mul__(self, other: Any) -> "Tensor":
-        return _op("elementwise").apply("x * y", {"x": self, "y": other})
+        return _op("kernels.elementwise").apply("x * y", {"x": self, "y": other})
+
+    def __truediv__(self, other: Any) -> "Tensor":
+        return _op("kernels.elementwise").apply("x / y", {"x": self, "y": other})
+
+    def __rtruediv__(self, other: Any) -> "Tensor":
+        return _op("kernels.elementwise").apply("y / x", {"x": self, "y": other})
 
     def __neg__(self) -> "Tensor":
-        return _op("elementwise").apply("-x", {"x": self})
+        return _op("kernels.elementwise").apply("-x", {"x": self})
 
     def __matmul__(self, other: Any) -> "Tensor":
-        return _op("sgemm").matmul(self, other)
+        return _op("kernels.sgemm").matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> "Tensor":
-        return _op("sgemm").matmul(other, self)
+        return _op("kernels.sgemm").matmul(other, self)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -208,12 +254,38 @@ class PackedTensor(Tensor):
         "Bytes that the packed parts take."
         return self.layout.nbytes
 
+    @property
+    def T(self) -> Tensor:
+        "The transpose. A matrix stays packed, so that `x @ w.T` is `gpu.linear`."
+        return _TransposedWeight(PackedTensor(self.layout, self.parts)) if self.ndim == 2 else super().T
+
+    def __reduce__(self) -> tuple:
+        return tensor, (self.quantized(),)
+
     def quantized(self) -> "Quantized":
         "Download the packed parts."
         from float_lab.quant.quantized import Quantized
 
         sizes = self.layout.part_nbytes
         return Quantized(self.layout, {name: download(part, sizes[name]) for name, part in self.parts.items()})
+
+
+class _TransposedWeight(Tensor):
+    __slots__ = ()
+
+    def __init__(self, weight: PackedTensor) -> None:
+        self.shape, self._place = weight.shape[::-1], weight
+
+    @property
+    def T(self) -> Any:
+        return super().place
+
+    @property
+    def place(self) -> tuple[Buffer, Shape, int]:
+        return operand(self.T).T.place
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return gpu.linear(other, self.T)
 
 # %% ../../nbs/gpu/06_tensors.ipynb #94cca233
 def tensor(x: Any) -> Tensor:
@@ -222,8 +294,13 @@ def tensor(x: Any) -> Tensor:
         return x
     if isinstance(getattr(x, "layout", None), Layout) and hasattr(x, "parts"):
         return PackedTensor(x.layout, {name: upload(part) for name, part in x.parts.items()})
-    array = np.asarray(x)
-    return Tensor(upload(array, np.float32), array.shape)
+    array = real_array(x)
+    if array.flags.c_contiguous or array.nbytes <= SMALL:
+        return Tensor(upload(array, np.float32), array.shape)
+    # The host reads in memory order, and the GPU, which is far better at it, does any transposing.
+    order = np.argsort(-np.abs(array.strides), kind="stable")
+    stored = array.transpose(order)
+    return Tensor(upload(stored, np.float32), stored.shape).permute(np.argsort(order)).dense()
 
 
 def operand(x: Any) -> Tensor:

@@ -3,73 +3,15 @@
 Give enough different inputs to exceed the GPU's cache: `rotation` says how many. The result is seconds a call.
 """
 
-import statistics
 import time
 from functools import cache
-from itertools import cycle, islice
 
 import numpy as np
 
 from float_lab import gpu
-from float_lab.gpu import native
-from float_lab.gpu.runtime import ARENA, MAX_PARAMS
+from float_lab.gpu.timing import chain_median, gpu_seconds, rotation, wall_seconds
 
-CHAIN_SECONDS = 0.01  # long enough to hide the start and the end of a chain
-
-
-def rotation(nbytes, most=64):
-    """How many inputs of `nbytes` it takes to exceed a 50 MB cache three times over."""
-    return max(1, min(most, -(-150_000_000 // max(nbytes, 1))))
-
-
-def _median(chain, call, inputs, repeats, longest=ARENA // MAX_PARAMS):
-    def run(count):
-        def calls():
-            for args in islice(cycle(inputs), count):
-                call(*args)
-
-        return chain(calls) / count
-
-    run(len(inputs))
-    count = max(len(inputs), min(longest, int(CHAIN_SECONDS / run(max(len(inputs), 2)))))
-    return statistics.median(run(count) for _ in range(repeats))
-
-
-def _on_the_wall(calls):
-    gpu.synchronize()
-    start = time.perf_counter()
-    calls()
-    gpu.synchronize()
-    return time.perf_counter() - start
-
-
-def _on_the_gpu(calls):
-    device = gpu.device()
-    device.sync()
-    submitted, batch, device.batch = device.flush(), device.batch, float("inf")
-    try:
-        calls()
-    finally:
-        device.batch = batch
-    commands = device.encode()
-    ran_early = device.flush() != submitted
-    start = time.perf_counter()
-    native.wait(device.wgpu, native.submit(device.wgpu, commands))
-    elapsed = time.perf_counter() - start
-    return _on_the_wall(calls) if ran_early else elapsed
-
-
-def gpu_seconds(call, inputs=((),), repeats=5):
-    """The GPU's own time: the chain is encoded before the clock starts.
-
-    A call that submits work itself, as a transfer does, is timed as in `wall_seconds`.
-    """
-    return _median(_on_the_gpu, call, inputs, repeats)
-
-
-def wall_seconds(call, inputs=((),), repeats=5):
-    """The time that a Python loop sees: the host's or the GPU's, whichever is slower."""
-    return _median(_on_the_wall, call, inputs, repeats)
+__all__ = ["copy_rate", "cuda_seconds", "gpu_seconds", "rotation", "wall_seconds"]
 
 
 def cuda_seconds(call, inputs=((),), repeats=5):
@@ -94,7 +36,7 @@ def cuda_seconds(call, inputs=((),), repeats=5):
         return time.perf_counter() - start
 
     stream = torch.cuda.Stream()
-    return _median(chain, call, inputs, min(repeats, 3), longest=400)
+    return chain_median(chain, call, inputs, min(repeats, 3), longest=400)
 
 
 @cache

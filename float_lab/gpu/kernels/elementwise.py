@@ -48,7 +48,10 @@ def _choose_walk(shape: Shape, strides: Sequence[Shape], offsets: Shape, may_ove
 # %% ../../../nbs/gpu/kernels/00_elementwise.ipynb #22e1590e
 _SOURCE = """
 alias T = {value};
-fn is_nan(x: T) -> {flags} {{ return (bitcast<{bits}>(x) & {bits}(0x7fffffffu)) > {bits}(0x7f800000u); }}
+alias U = {bits};
+fn is_nan(x: T) -> {flags} {{ return (bitcast<U>(x) & U(0x7fffffffu)) > U(0x7f800000u); }}
+fn maximum(a: T, b: T) -> T {{ return select(select(max(a, b), b, is_nan(b)), a, is_nan(a)); }}
+fn minimum(a: T, b: T) -> T {{ return select(select(min(a, b), b, is_nan(b)), a, is_nan(a)); }}
 
 fn visit(item: u32) {{
     if (item >= params.items) {{ return; }}
@@ -91,7 +94,7 @@ def _places(name: str, walk: Walk, vector: bool) -> tuple[str, list[str]]:
 
 @cache
 def _kernel(expression: str, arrays: tuple[str, ...], scalars: tuple[str, ...], walk: Walk) -> Kernel:
-    load = [f"let {name} = T(params.{name});" for name in scalars]
+    load = [f"let {name} = T(params.{name}_value);" for name in scalars]
     params = {"items": "u32", "tiled_length": "i32"} | {f"count{axis}": "u32" for axis in range(walk.ndim)}
     types = {}
     for name, vector in zip((*arrays, "out"), walk.vectors, strict=True):
@@ -115,7 +118,7 @@ def _kernel(expression: str, arrays: tuple[str, ...], scalars: tuple[str, ...], 
         visits=lines(f"visit(first + {turn * THREADS}u);" for turn in range(4 // walk.lanes)),
     )
     writes = {"out_data": types.pop("out_data")}
-    return Kernel(source, types, writes, params | dict.fromkeys(scalars, "f32"), checks=False, name=expression)
+    return Kernel(source, types, writes, params | {f"{n}_value": "f32" for n in scalars}, checks=False, name=expression)
 
 # %% ../../../nbs/gpu/kernels/00_elementwise.ipynb #b5731b7f
 @lru_cache(4096)
