@@ -27,3 +27,5 @@ from .kernels.pooling import max_pool as max_pool
 from .replay import Replay as Replay
 from .replay import record as record
 from .timing import gpu_seconds as gpu_seconds
+from .kernels.linear import linear as linear
+from .kernels.linear import matmul_nbits as matmul_nbits

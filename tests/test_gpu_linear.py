@@ -1,0 +1,171 @@
+"""`gpu.linear` against float64 products of the CPU's decoded weights."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import float_lab as fl
+from float_lab import gpu
+from float_lab.gpu.kernels.strips import Strip
+from float_lab.quant.scheme import Integer, Scheme
+
+MADE_UP = [fl.Format(4, 6), fl.Format(6, 2, bias=40, specials="fn"), Scheme(Integer(3, signed=True), "bf16", 24)]
+EVERYDAY = ["fp16", "bf16", "tf32", "fp24", "e4m3fn", "fp8_row", "mxfp6_e2m3", "mxfp4", "nvfp4", "q4_1", *MADE_UP]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def check(q, m, kernel=None, with_bias=True):
+    n, k = q.shape
+    x, bias = normal(m, k, seed=1), normal(n) if with_bias else None
+    assert_product(gpu.linear(x, q, bias, kernel=kernel), x, q.dequantize(), bias)
+
+
+def assert_product(y, x, w, bias=None):
+    exact = np.float64(x) @ np.float64(w).T + (0 if bias is None else np.float64(bias))
+    assert y.shape == exact.shape
+    np.testing.assert_allclose(y.numpy(), exact, rtol=0, atol=1e-5 * np.abs(exact).max())
+
+
+def weight(n, k, fmt, axis=None):
+    values = normal(n, k)
+    signed = getattr(fl.get_format(fmt), "signed", True)
+    return fl.quantize(values if signed else np.abs(values), fmt, saturate=True, axis=axis)
+
+
+@pytest.mark.parametrize("fmt", EVERYDAY, ids=str)
+def test_formats(fmt):
+    check(weight(37, 192, fmt), 1)
+    check(weight(37, 203, fmt), 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fmt", fl.list_formats(), ids=str)
+def test_every_named_format_in_every_family(fmt):
+    for m, k in [(1, 1024), (1, 1001), (6, 1024), (130, 256)]:
+        check(weight(75, k, fmt), m)
+
+
+@pytest.mark.parametrize("m", [1, 3, 17, 150])
+def test_families(m, gpu_mode):
+    check(weight(70, 576, "int4_asym"), m)
+
+
+@pytest.mark.parametrize(
+    "n, k, fmt, axis",
+    [
+        (70, 45, "int4", 0),  # blocks down the columns
+        (40, 9, "mxfp4", None),  # blocks over several rows
+        (9, 70, "int8_block7", None),
+        (33, 65, "fp8_tensor", None),
+        (33, 65, "fp8_row", 0),
+        (1, 100, "int4", None),
+        (50, 1, "int4", -1),
+    ],
+)
+def test_layouts(n, k, fmt, axis):
+    for m in (2, 100):
+        check(weight(n, k, fmt, axis), m)
+
+
+@pytest.mark.parametrize(
+    "strip", [Strip(1, 1, 4, 1, 1, 1), Strip(1, 2, 16, 32, 1, 8), Strip(8, 2, 4, 2, 4, 32), Strip(2, 1, 32, 1, 64, 2)]
+)
+def test_any_strip(strip, gpu_mode):
+    check(weight(67, 1056, "nvfp4"), 11, strip)
+
+
+@pytest.mark.parametrize("fmt, k", [("e4m3fn", 64), ("e4m3fn", 61), ("fp16", 61)])
+def test_a_nan_stays_in_its_row_and_column(fmt, k):
+    x, w = normal(2, k), normal(5, k)
+    x[1, 0] = w[3, 0] = np.nan
+    y = gpu.linear(x, fl.Quantized.from_codes(fl.encode(w, fmt), fmt)).numpy()
+    assert np.isnan(y).tolist() == [[False, False, False, True, False], [True] * 5]
+
+
+def test_an_infinite_activation_gives_an_infinity():
+    x = np.ones((1, 45), np.float32)
+    x[0, -1] = np.inf
+    assert gpu.linear(x, fl.quantize(np.ones((2, 45)), "int4")).numpy().tolist() == [[np.inf, np.inf]]
+
+
+def test_views_and_batches():
+    q, x, bias = weight(20, 64, "int4"), normal(4, 3, 130), normal(41)
+    w, on_gpu, bias_on_gpu = gpu.tensor(q), gpu.tensor(x), gpu.tensor(bias)
+    for index, part in [(np.s_[0, 0, 1:65], np.s_[1:21]), (np.s_[::-2, 1, 2::2], np.s_[40:0:-2])]:
+        assert_product(gpu.linear(on_gpu[index], w, bias_on_gpu[part]), x[index], q.dequantize(), bias[part])
+    assert_product(gpu.linear(on_gpu[..., :64].permute(1, 0, 2), w), x[..., :64].swapaxes(0, 1), q.dequantize())
+
+
+def test_plain_weights():
+    x, w = normal(2, 24), normal(10, 24)
+    for given in (w, w.tolist(), np.asfortranarray(w), w.astype(">f2"), w.astype(ml_dtypes.bfloat16)):
+        assert_product(gpu.linear(x, given), x, np.float64(given))
+    assert_product(gpu.linear(x, gpu.tensor(w.T).T), x, w)
+    assert_product(gpu.linear(x, gpu.tensor(w)[3:7]), x, w[3:7])
+
+
+@pytest.mark.parametrize("m", [1, 100])
+def test_the_weight_is_never_expanded(m, monkeypatch):
+    w, x = gpu.tensor(weight(256, 2048, "int4")), gpu.tensor(normal(m, 2048))
+    sizes, allocate = [], gpu.device().allocate
+    monkeypatch.setattr(gpu.device(), "allocate", lambda nbytes: sizes.append(nbytes) or allocate(nbytes))
+    gpu.linear(x, w)
+    assert 0 < sum(sizes) < 4 * w.size
+
+
+def test_empty():
+    assert gpu.linear(np.ones((2, 0, 32)), weight(5, 32, "int4")).numpy().shape == (2, 0, 5)
+    assert gpu.linear(np.ones((2, 32)), weight(0, 32, "int4")).numpy().shape == (2, 0)
+    assert gpu.linear(np.ones((2, 0)), weight(3, 0, "int4")).numpy().tolist() == [[0, 0, 0]] * 2
+    assert gpu.linear(np.ones(0), weight(3, 0, "bf16"), [1, 2, 3]).numpy().tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "n, k, fmt, axis", [(700, 416, "int4_asym", None), (300, 333, "tf32", None), (333, 500, "nvfp4", 0)]
+)
+def test_operands_past_the_binding_limit(n, k, fmt, axis, small_bindings):
+    for m in (2, 130):
+        check(weight(n, k, fmt, axis), m)
+
+
+def test_a_row_past_the_binding_limit_is_refused(small_bindings):
+    with pytest.raises(ValueError, match=r"each side of a weight must be under .* \(2, 20000\)"):
+        check(weight(2, 20_000, "int4"), 1)
+
+
+def test_long_rows_outlast_the_loop_cap():
+    k = 5_000_000
+    w = fl.Quantized.from_codes(np.full((1, k), fl.encode(1.0, "fp32")), "fp32")
+    assert gpu.linear(np.ones(k, np.float32), w).numpy().tolist() == [k]
+
+
+def test_threads():
+    q = weight(40, 96, "int4")
+    w, xs = gpu.tensor(q), [normal(1, 96, seed=seed) for seed in range(32)]
+    with ThreadPoolExecutor(8) as pool:
+        for x, y in zip(xs, pool.map(lambda x: gpu.linear(x, w), xs), strict=True):
+            assert_product(y, x, q.dequantize())
+
+
+def test_refusals():
+    w = gpu.tensor(weight(5, 32, "int4"))
+    with pytest.raises(ValueError, match=r"x must have shape \(\.\.\., 32\).*not \(2, 5\).*transposing"):
+        gpu.linear(np.ones((2, 5)), w)
+    with pytest.raises(ValueError, match=r"x must have shape \(\.\.\., 32\).*not \(\)"):
+        gpu.linear(1.0, w)
+    with pytest.raises(ValueError, match=r"bias must have shape \(5,\).*not \(4,\)"):
+        gpu.linear(np.ones(32), w, np.ones(4))
+    with pytest.raises(ValueError, match=r"must be a matrix .* not \(2, 5, 32\)"):
+        gpu.linear(np.ones(32), np.ones((2, 5, 32)))
+    with pytest.raises(ValueError, match="float32"):
+        gpu.linear(np.ones(32), weight(5, 32, fl.Format(10, 5)))
+    with pytest.raises(ValueError, match="power of two"):
+        Strip(3, 1, 8, 1, 1, 1)
+    w.free()
+    with pytest.raises(ValueError, match="freed"):
+        gpu.linear(np.ones(32), w)
