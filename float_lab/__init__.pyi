@@ -17,3 +17,10 @@ from .quant.checks import QuantizeError as QuantizeError
 from .quant.metrics import ErrorStats as ErrorStats
 from .tools.comparison import Comparison as Comparison
 from .tools.comparison import compare as compare
+from .hdf5.float_type import FloatType as FloatType
+from .hdf5.reader import open_tensor as open_tensor
+from .hdf5.reader import read_tensor as read_tensor
+from .hdf5.types import hdf5_format as hdf5_format
+from .hdf5.types import hdf5_type as hdf5_type
+from .hdf5.writer import Writer as Writer
+from .hdf5.writer import write_tensor as write_tensor

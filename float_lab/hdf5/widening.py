@@ -44,7 +44,7 @@ class Widening:
     def narrow(self, stored: np.ndarray) -> np.ndarray:
         "The codes for flat `stored` bits, all of which must be values of the format."
         if not self.needed:
-            return stored.astype(self.format.code_dtype, copy=False)
+            return stored
         codes = np.empty(stored.size, self.format.code_dtype)
         if self.bits <= TABLE_BITS:
             strays = _look_up(self.table, stored, codes) == NO_CODE

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from .decoding import decode_range
-from .quantized import Quantized
 from numpy.lib.stride_tricks import as_strided
 
 from ..core.format import Format
 from ..core.indexing import Picks, split_index
 from ..core.ranges import Box, box_shape, flat_boxes
+from .decoding import decode_range
 from .layout import Layout
+from .quantized import Quantized
 from .scheme import Scheme
 
 SLAB = 1 << 22  # values that a stream holds at a time
@@ -45,9 +45,6 @@ class ByteRanges:
 class LazyArray:
     "An array in a file. Indexing reads only what is asked for, and gives decoded values."
 
-    grain = 1  # reads are cheapest in multiples of this many values
-    unbacked = 0  # bytes that the file claims for this array beyond what it can hold
-
     def __init__(
         self,
         shape: tuple[int, ...],
@@ -58,7 +55,7 @@ class LazyArray:
         source: str = "",  # the file, for messages
     ) -> None:
         self.shape, self.dtype, self.layout = tuple(shape), np.dtype(dtype), layout
-        self.parts, self.name, self.source = parts or {}, name, source
+        self._parts, self.name, self.source = parts or {}, name, source
         self.size, self.ndim = math.prod(self.shape), len(self.shape)
 
     @property
@@ -70,6 +67,21 @@ class LazyArray:
     def nbytes(self) -> int:
         "Bytes that `load` takes."
         return self.layout.nbytes if self.layout else self.size * self.dtype.itemsize
+
+    @property
+    def parts(self) -> Mapping[str, Any]:
+        "For each part of a packed tensor, something whose slices are its bytes."
+        return self._parts
+
+    @property
+    def grain(self) -> int:
+        "Reads are cheapest in multiples of this many values."
+        return 1
+
+    @property
+    def unbacked(self) -> int:
+        "Bytes that the file claims for this array beyond what it can hold."
+        return 0
 
     @property
     def attrs(self) -> Mapping[str, Any]:
