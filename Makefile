@@ -4,6 +4,8 @@ BIN := $(abspath $(VENV))/bin
 ENV := $(VENV)/.package
 DEV := $(VENV)/.dev
 export PATH := $(BIN):$(PATH)
+# Each notebook and test process would compile every library again.
+unexport PYTHONDONTWRITEBYTECODE
 # Mesa prints a complaint at every start where this is not set.
 export XDG_RUNTIME_DIR ?= $(abspath $(VENV))
 

@@ -109,7 +109,12 @@ def test_results_large_enough_for_strips_of_rows(options, shape):
 @pytest.mark.parametrize("options", EVERY_KERNEL, ids=name)
 @pytest.mark.parametrize(
     ("old", "new"),
-    [((2, 3, 50, 60), (3, 2, 170, 132)), ((1, 1, 200, 300), (1, 2, 3, 2)), ((5, 20000), (2, 30001)), ((9, 9), (9000, 3))],
+    [
+        ((2, 3, 50, 60), (3, 2, 170, 132)),
+        ((1, 1, 200, 300), (1, 2, 3, 2)),
+        ((5, 20000), (2, 30001)),
+        ((9, 9), (9000, 3)),
+    ],
 )
 def test_past_the_binding_limit(small_bindings, options, old, new):
     x = normal(*old)

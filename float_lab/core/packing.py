@@ -33,25 +33,6 @@ def _poke(typing: Any, data: Any, at: Any, word: Any) -> Any:
 
     return types.void(data, types.intp, uint64), build
 
-
-@inlined
-def _load(data: Any, at: int) -> Any:
-    if at + 8 <= data.size:
-        return _peek(data, at)
-    word = uint64(0)
-    for i in range(data.size - at):
-        word |= uint64(data[at + i]) << uint64(8 * i)
-    return word
-
-
-@inlined
-def _store(data: Any, at: int, word: Any) -> None:
-    if at + 8 <= data.size:
-        _poke(data, at, word)
-    else:
-        for i in range(data.size - at):
-            data[at + i] = word >> uint64(8 * i)
-
 # %% ../../nbs/core/06_packing.ipynb #46c1363a
 @inlined
 def _step(half: int, lane: int, bits: int) -> Any:
@@ -72,37 +53,61 @@ def _open(word: Any, step: Any) -> Any:
 
 
 @jit
-def _pack_loop(codes: Any, lane: int, bits: int, out: Any) -> None:
+def _pack_words(codes: Any, words: int, lane: int, bits: int, out: Any) -> None:
     bytes_, pairs, halves = _step(8, lane, bits), _step(16, lane, bits), _step(32, lane, bits)
     width = 64 // lane * bits
     pending, filled, written = uint64(0), 0, 0
-    for at in range(0, codes.size, 8):
-        word = _load(codes, at)
-        word = _close(word, bytes_) if lane == 8 else word
-        word = _close(_close(word, pairs) if lane <= 16 else word, halves)
-        pending |= word << uint64(filled)
-        filled += width
-        if filled >= 64:
-            _store(out, written, pending)
-            filled, written = filled - 64, written + 8
-            pending = word >> uint64(width - filled)
-    _store(out, written, pending)
+    closed = np.empty(512, np.uint64)
+    for first in range(0, words, 512):
+        # Closing the gaps vectorises, and joining the words does not, so each has its own loop.
+        count = min(512, words - first)
+        for i in range(count):
+            word = _peek(codes, 8 * (first + i))
+            word = _close(_close(word, bytes_), pairs) if lane == 8 else _close(word, pairs) if lane == 16 else word
+            closed[i] = _close(word, halves)
+        for i in range(count):
+            pending |= closed[i] << uint64(filled)
+            filled += width
+            if filled >= 64:
+                _poke(out, written, pending)
+                filled, written = filled - 64, written + 8
+                pending = closed[i] >> uint64(width - filled)
 
 
 @jit
-def _unpack_loop(data: Any, lane: int, bits: int, out: Any) -> None:
+def _unpack_words(data: Any, words: int, lane: int, bits: int, out: Any) -> None:
     bytes_, pairs, halves = _step(8, lane, bits), _step(16, lane, bits), _step(32, lane, bits)
     width = 64 // lane * bits
-    for i in range((out.size + 7) // 8):
-        at, skipped = i * width >> 3, i * width & 7
-        word = _load(data, at) >> uint64(skipped)
-        if width + skipped > 64:
-            word |= _load(data, at + 8) << uint64(64 - skipped)
-        word = _open(word, halves)
-        word = _open(word, pairs) if lane <= 16 else word
-        _store(out, 8 * i, _open(word, bytes_) if lane == 8 else word)
+    for first in range(0, words, 512):
+        last = min(first + 512, words)
+        for i in range(first, last):
+            at, skipped = i * width >> 3, uint64(i * width & 7)
+            high = _peek(data, at + 1) << (uint64(8) - skipped) if bits == 31 else uint64(0)
+            _poke(out, 8 * i, _peek(data, at) >> skipped | high)
+        for i in range(first, last):
+            word = _open(_peek(out, 8 * i), halves)
+            word = _open(_open(word, pairs), bytes_) if lane == 8 else _open(word, pairs) if lane == 16 else word
+            _poke(out, 8 * i, word)
 
-# %% ../../nbs/core/06_packing.ipynb #5f683b42
+# %% ../../nbs/core/06_packing.ipynb #2dfe7557
+@jit
+def _repack(source: Any, lane: int, bits: int, out: Any, packing: bool) -> None:
+    step_in, step_out = (8 * lane, 8 * bits) if packing else (8 * bits, 8 * lane)
+    groups = min(max(source.size - 8, 0) // step_in, out.size // step_out)
+    more = (out.size + step_out - 1) // step_out - groups
+    rest, result = np.zeros(more * step_in + 8, np.uint8), np.empty(more * step_out, np.uint8)
+    for i in range(min(source.size - groups * step_in, rest.size)):
+        rest[i] = source[groups * step_in + i]
+    if packing:
+        _pack_words(source, groups * lane, lane, bits, out)
+        _pack_words(rest, more * lane, lane, bits, result)
+    else:
+        _unpack_words(source, groups * lane, lane, bits, out)
+        _unpack_words(rest, more * lane, lane, bits, result)
+    for i in range(out.size - groups * step_out):
+        out[groups * step_out + i] = result[i]
+
+# %% ../../nbs/core/06_packing.ipynb #6f4e87a3
 _SPAN = 1 << 21
 
 
@@ -123,8 +128,12 @@ def pack(codes: Any, bits: int, out: np.ndarray | None = None) -> np.ndarray:
     data = np.empty((codes.size * bits + 7) // 8, np.uint8) if out is None else out
 
     def work(start: int, stop: int) -> None:
-        _pack_loop(
-            raw[start * lane // 8 : stop * lane // 8], lane, bits, data[start * bits // 8 : (stop * bits + 7) // 8]
+        _repack(
+            raw[start * lane // 8 : stop * lane // 8],
+            lane,
+            bits,
+            data[start * bits // 8 : (stop * bits + 7) // 8],
+            True,
         )
 
     if bits == lane:
@@ -147,6 +156,6 @@ def unpack(data: Any, bits: int, count: int, start: int = 0) -> np.ndarray:
         return data.view(dtype)
     codes = np.empty(skipped + count, dtype)
     map_spans(
-        lambda a, b: _unpack_loop(data[a * bits // 8 :], lane, bits, codes[a:b].view(np.uint8)), codes.size, _SPAN
+        lambda a, b: _repack(data[a * bits // 8 :], lane, bits, codes[a:b].view(np.uint8), False), codes.size, _SPAN
     )
     return codes[skipped:]
