@@ -32,12 +32,13 @@ from ..quant.layout import Layout
 # %% ../../nbs/hdf5/11_sinks.ipynb #5b1dfc04
 @dataclass(frozen=True)
 class Creation:
-    "How a dataset is made. All but `filters` serve to carry settings over from another file."
+    "How a dataset is made. A copy takes these over from its original."
 
     filters: Filters = field(default_factory=Filters)
     limits: tuple[int, ...] | None = None  # how far each axis may grow
     fill: str | None = None  # the fill value, as `float.hex` gives it, which tells -0 from 0
     ordered_attributes: bool = False
+    committed: Any = field(default=None, compare=False)  # the dataset's type, as stored under a name in the file
 
 
 @lru_cache(maxsize=256)
@@ -74,7 +75,7 @@ class DatasetSink:
         self.wide = widening(kind) if isinstance(kind, Format) else None
         self.shape, self.size, self.filters = shape, math.prod(shape), how.filters
         space, plist, self.chunks = _plan(shape, self.element.padded, how)
-        self.low = h5d.create(file, None, self.type, space, dcpl=plist)
+        self.low = h5d.create(file, None, how.committed or self.type, space, dcpl=plist)
         self.runs = (self.chunks and Runs.of(shape, self.chunks)) or Runs(self.size, CHUNK)
         self.as_is = not (self.chunks or self.element.padded or (self.wide and self.wide.needed))
         self.done = 0  # values in the file

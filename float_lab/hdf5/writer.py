@@ -7,7 +7,7 @@ __all__ = ['ORDERED_GROUP', 'GroupWriter', 'write_tensor', 'Writer']
 
 # %% ../../nbs/hdf5/13_writer.ipynb #84800e92
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -37,7 +37,9 @@ class GroupWriter:
     def __init__(self, group: h5py.Group, filters: Filters, overwrite: bool = False, folder: str | None = None) -> None:
         self.group, self.filters, self.replace, self.folder = group, filters, overwrite, folder
         self.names: dict[str, str] = {}  # from each path that was written to its name as given
-        self.creations: dict[str, Creation] = {}  # for paths that take their settings from another file
+        self.creations: dict[
+            str, Callable[[Layout | None], Creation]
+        ] = {}  # for paths that take their settings from another file
         self.parents = {"": group.id}
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -86,18 +88,19 @@ class GroupWriter:
             slabs.finish()
 
     @contextmanager
-    def packed(self, name: str, layout: Layout) -> Iterator[PackedSink]:
+    def packed(self, name: str, layout: Layout, how: Creation | None = None) -> Iterator[PackedSink]:
         "Write a tensor from packed bytes: call `write` on the result with `{part: next bytes}`."
-        sink = PackedSink(self.group.id, layout, self._check_free(name))
+        self._check_free(name)
+        sink = PackedSink(self.group.id, layout, how or self._creation(name, layout))
         with self._linking(name, sink):
             yield sink
 
     @contextmanager
     def plain(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[DatasetSink]:
         "Write an array of a NumPy type from its bytes: call `write` on the result with the next ones."
-        how = self._check_free(name)
+        self._check_free(name)
         try:
-            sink = DatasetSink(self.group.id, shape, dtype, how)
+            sink = DatasetSink(self.group.id, shape, dtype, self._creation(name, None))
         except TypeError:
             raise TypeError(f"tensor {name!r}: HDF5 has no type for {dtype}") from None
         with self._linking(name, sink):
@@ -115,8 +118,12 @@ class GroupWriter:
         finally:
             sink.close()
 
-    def _check_free(self, name: str) -> Creation:
-        "Refuse a name that is taken, and give the settings for its dataset."
+    def _creation(self, name: str, layout: Layout | None) -> Creation:
+        inherited = self.creations.get(path_of(name))
+        return inherited(layout) if inherited else Creation(self.filters)
+
+    def _check_free(self, name: str) -> None:
+        "Refuse a name that is taken."
         if not self.group:
             raise ValueError(f"cannot write tensor {name!r}: the file has been closed")
         path = path_of(name)
@@ -130,7 +137,6 @@ class GroupWriter:
                 raise ValueError(f"the names {self.names[path]!r} and {name!r} collide: both are the path {path!r}")
             if not self.replace:
                 raise ValueError(f"the group already has {name!r}: pass overwrite=True to replace it")
-        return self.creations.get(path) or Creation(self.filters)
 
     def _parent(self, name: str, path: str, create: bool) -> Any:
         "The group at `path`; None if it is missing and not to be created."
