@@ -24,3 +24,8 @@ from .hdf5.types import hdf5_format as hdf5_format
 from .hdf5.types import hdf5_type as hdf5_type
 from .hdf5.writer import Writer as Writer
 from .hdf5.writer import write_tensor as write_tensor
+from .files.opening import File as File
+from .files.opening import Tensors as Tensors
+from .files.opening import load as load
+from .files.opening import open as open
+from .files.saving import save as save
