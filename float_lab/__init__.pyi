@@ -29,3 +29,14 @@ from .files.opening import Tensors as Tensors
 from .files.opening import load as load
 from .files.opening import open as open
 from .files.saving import save as save
+from .tools.explorer import Explorer as Explorer
+from .tools.explorer import explore as explore
+from .tools.plots_data import plot_blocks as plot_blocks
+from .tools.plots_data import plot_histogram as plot_histogram
+from .tools.plots_data import plot_rounding as plot_rounding
+from .tools.plots_error import plot_comparison as plot_comparison
+from .tools.plots_format import plot_bits as plot_bits
+from .tools.plots_format import plot_error as plot_error
+from .tools.plots_format import plot_ranges as plot_ranges
+from .tools.plots_format import plot_spacing as plot_spacing
+from .tools.plots_format import plot_values as plot_values

@@ -68,7 +68,7 @@ def log_axis(ax: Axes, axis: str, low: float, high: float) -> None:
     ax.set(**{f"{axis}scale": "log"})
     ticks = ax.xaxis if axis == "x" else ax.yaxis
     ticks.set_major_locator(_Decades())
-    ticks.set_major_formatter(lambda x, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{x:.4g}"))
+    ticks.set_major_formatter(lambda x, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{x:.4g}".replace("0.0001", "1e-4")))
     ticks.set_minor_locator(NullLocator())
 
 
