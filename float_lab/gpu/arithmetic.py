@@ -85,12 +85,15 @@ fn exact_quotient(a: u32, b: u32) -> u32 {
 
 # %% ../../nbs/gpu/21_arithmetic.ipynb #ce4dde92
 _FAST_LANE = """
+const LEAST = 0x20800000u;  // 2^-62
+const MOST = 0x5e800000u;  // 2^62
+
 // Whether each value is zero or in the range where the hardware is exact.
 fn moderate4(x: vec4<u32>) -> bool {
     let size = x & vec4(~SIGN);
     let less = size - 1u;  // zero wraps to the top
-    return max(max(size.x, size.y), max(size.z, size.w)) < 0x5e800000u
-        && min(min(less.x, less.y), min(less.z, less.w)) >= 0x20800000u;
+    return max(max(size.x, size.y), max(size.z, size.w)) < MOST
+        && min(min(less.x, less.y), min(less.z, less.w)) >= LEAST;
 }
 
 fn moderate(x: u32) -> bool { return moderate4(vec4(x)); }
@@ -103,6 +106,24 @@ fn hardware_product4(a: vec4<u32>, b: u32) -> vec4<u32> {
 fn hardware_sum4(a: vec4<u32>, b: u32) -> vec4<u32> {
     let total = bitcast<vec4<u32>>(bitcast<vec4<f32>>(a) + bitcast<f32>(b));
     return select(total, a & vec4(b & SIGN), (total << vec4(1u)) == vec4(0u));
+}
+
+// For positive normal floats with a normal quotient. A quotient is never a tie.
+fn normal_quotient(a: u32, b: u32) -> u32 {
+    let lower = u32((a << 9u) < (b << 9u));
+    let top = ((a & 0x7fffffu) | 0x800000u) << lower;
+    let bottom = i32((b & 0x7fffffu) | 0x800000u);
+    let inverse = 1.0 / f32(bottom);
+    let estimate = i32(f32(top) * inverse * 0x1p23f);
+    let error = bitcast<i32>(top << 23u) - estimate * bottom;
+    let correction = i32(floor(f32(error) * inverse));
+    let rounded = estimate + correction + i32(2 * (error - correction * bottom) > bottom);
+    return (a & INF) - (b & INF) + ((126u - lower) << 23u) + u32(rounded);
+}
+
+fn quotient(a: u32, b: u32) -> u32 {
+    if a - LEAST < MOST - LEAST && b - LEAST < MOST - LEAST { return normal_quotient(a, b); }
+    return exact_quotient(a, b);
 }
 """ + "".join(
     f"""
