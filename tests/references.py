@@ -66,6 +66,7 @@ def assert_same_values(ours, theirs, inputs=None):
     """Equal values and signs of zero. Any NaN equals any other."""
     ours, theirs = np.asarray(ours), np.asarray(theirs)
     assert ours.shape == theirs.shape
-    same = ((ours == theirs) & (np.signbit(ours) == np.signbit(theirs))) | (np.isnan(ours) & np.isnan(theirs))
+    with np.errstate(invalid="ignore"):
+        same = ((ours == theirs) & (np.signbit(ours) == np.signbit(theirs))) | (np.isnan(ours) & np.isnan(theirs))
     where = "" if inputs is None else f" for {np.asarray(inputs)[~same][:5]}"
     assert same.all(), f"{(~same).sum()} differ: {ours[~same][:5]} is not {theirs[~same][:5]}{where}"

@@ -117,6 +117,7 @@ def test_made_up_formats_agree_with_gfloat(f):
     codes = sample_codes(f, rng, 1024)
     assert_same_values(fl.decode(codes, f), gfloat_decode(codes, f), codes)
     x = boundaries(f, rng, rng.choice([np.float32, np.float64]), 1024)
+    x = x[np.abs(x) != 5e-324]  # gfloat underflows as it scales this one
     x, rounding, saturate = x if f.signed else np.abs(x), rng.choice(list(GFLOAT_MODES)), bool(rng.integers(2))
     assert_same_values(fl.round_to(x, f, rounding, saturate), gfloat_round(x, f, rounding, saturate), x)
 

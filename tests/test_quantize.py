@@ -139,16 +139,20 @@ def test_every_scheme_keeps_its_promises(scheme):
     q = fl.quantize(x, scheme)
     assert np.linalg.norm(q.dequantize() - x) < 2.5 * 2.0 ** -min(scheme.element.bits, 5) * np.linalg.norm(x)
     assert_same_values(fl.round_to(x, scheme), np.asarray(pickle.loads(pickle.dumps(q))))
-    assert_same_values(
-        fl.quantize(np.moveaxis(x, 2, 0), scheme, axis=0).dequantize(), np.moveaxis(q.dequantize(), 2, 0)
-    ) if scheme.block_size != "tensor" else None
+    moved = fl.quantize(np.moveaxis(x, 2, 0), scheme, axis=0).dequantize()
+    assert_same_values(np.moveaxis(moved, 0, 2), fl.round_to(x, scheme, axis=2))
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "int4", "int4_asym", "q4_1"])
 def test_stochastic_rounding_of_elements_is_unbiased(name):
     x = np.tile(np.float32([-4, 3, 0.3, -1.1] * 8), (20_000, 1))
     assert np.allclose(fl.round_to(x, name, "stochastic", seed=0).mean(0)[2:4], [0.3, -1.1], atol=0.01)
-    assert (np.abs(fl.round_to(x[0], name, "toward_zero")[2:4]) <= [0.3, 1.1]).all() or name == "q4_1"
+
+
+@pytest.mark.parametrize("name", ["mxint8", "nvfp4", "int4_asym"])
+def test_toward_zero_means_the_value_zero(name):
+    x = weights((50, 64))
+    assert (np.abs(fl.round_to(x, name, "toward_zero")) <= np.abs(x) * (1 + 2**-22)).all()
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "int4_asym", "nvfp4"])
@@ -191,6 +195,7 @@ def test_what_can_be_kept_is():
 @pytest.mark.parametrize("shape", [(1, 1), (41, 37), (3, 100_003), (9001, 33)])
 def test_slabs_threads_and_rows_give_the_same_bits(name, shape):
     x = weights(shape)
+    x[-1, -1] = 1
     whole = fl.quantize(x, name, "stochastic", saturate=True, seed=5)
     slabs = np.split(x.ravel(), np.sort(np.random.default_rng(0).integers(0, x.size + 1, 9)))
     slabs[3:4] = np.array_split(slabs[3][:20].astype(float), 20) + [slabs[3][20:]]  # noqa: RUF005

@@ -58,7 +58,7 @@ def flat_range(x: np.ndarray, start: int, stop: int) -> np.ndarray:
     raw, out, at = x.view(plain), np.empty(stop - start, plain.newbyteorder("=")), 0
     for box in flat_boxes(x.shape, start, stop):
         size = math.prod(box_shape(box))
-        _copy(raw[(*box, ...)], out[at : at + size].reshape(box_shape(box)))
+        _copy(np.asarray(raw[box]), out[at : at + size].reshape(box_shape(box)))
         at += size
     return out.view(x.dtype.newbyteorder("="))
 

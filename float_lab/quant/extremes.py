@@ -65,7 +65,9 @@ class Extremes:
 
         def work(a: int, b: int) -> tuple[int, np.ndarray, float]:
             values, _ = narrow(read(a, b), scheme)
-            first, edges = block_edges(layout, start + a, start + b) if self.low.size else (0, np.uint32([0, b - a]))
+            first, edges = (
+                block_edges(layout, start + a, start + b) if self.low.size else (0, np.array([0, b - a], np.uint32))
+            )
             found = block_extremes(values, edges)
             peak = np.abs(found).max()
             return first, found, peak if peak < np.inf else np.abs(values).max(initial=0, where=np.isfinite(values))

@@ -93,9 +93,9 @@ def blocks():
         floor = {"1 G values/s": N / 1e9}
         ways = {"quantize": [partial(fl.quantize, x, scheme), floor], "dequantize": [q.dequantize, floor]}
         if kind := GGUF.get(scheme.name):
-            ways["quantize"][1] = floor | {"gguf": slow_peer(partial(gguf.quantize, sample, kind))}
+            ways["quantize"][1] = floor | {"gguf": seconds(partial(gguf.quantize, x, kind), 0, 1)}
             ways["dequantize"][1] = floor | {
-                "gguf": slow_peer(partial(gguf.dequantize, gguf.quantize(sample, kind), kind))
+                "gguf": seconds(partial(gguf.dequantize, gguf.quantize(x, kind), kind), 0, 1)
             }
         for way, (ours, peers) in ways.items():
             harder = peers.get("gguf", np.inf) / 4 < N / 1e9
