@@ -31,7 +31,7 @@ def expected(x, shape, mode="nearest", **options):
     planes = nearest(x, (*shape[:-2], *x.shape[-2:])).astype(np.float64).reshape(1, -1, *x.shape[-2:])
 
     def resized(data, size):
-        return torch.nn.functional.interpolate(data, size, mode=mode, **options)
+        return data if data.shape[-2:] == size else torch.nn.functional.interpolate(data, size, mode=mode, **options)
 
     # An axis at a time, always as the last one: torch's antialias misreads the rows of a result one column wide.
     wide = resized(torch.from_numpy(planes), (x.shape[-2], shape[-1]))
