@@ -1,3 +1,4 @@
+from .kernels.sgemm import sgemm as sgemm
 from .kernels.upscale import upscale as upscale
 from .runner import Kernel as Kernel
 from .runtime import NoAdapterError as NoAdapterError
