@@ -31,7 +31,7 @@ class Reader(NamedTuple):
 _FLOATS = """
 alias $Raw = vec4<f32>;
 fn $load(at: i32, left: u32) -> $Raw {{ {load} }}
-fn $unpack(raw: $Raw) -> array<vec4<f32>, 1> {{ return array(raw); }}
+fn $unpack(raw: $Raw) -> array<vec4<f32>, 1> {{ return array<vec4<f32>, 1>(raw.xyzw); }}
 """
 _VECTOR = "return $values[u32(at) / 4u];"
 _ADJACENT = "return vec4($values[at], $values[at + 1], $values[at + 2], $values[at + 3]);"

@@ -80,7 +80,7 @@ class Plan(NamedTuple):
 
 def _split(p: Problem, splits: int, grain: int) -> tuple[Problem, int, int]:
     "The problem of the first pass, the count of splits and the K of each, which is a multiple of `grain`."
-    length = min(-(-max(p.k, 1) // (splits * grain)), device().loop_limit // grain) * grain
+    length = min(-(-max(p.k, 1) // (splits * grain)), device().loop_limit // 2 // grain) * grain
     splits = max(-(-p.k // length), 1)
     return p if splits == 1 else p._replace(out=dense_strides(p.shape)), splits, length
 

@@ -7,7 +7,6 @@ __all__ = ['sgemm', 'matmul', 'tiled_linear']
 
 # %% ../../../nbs/gpu/kernels/26_sgemm.ipynb #11676c8c
 from functools import lru_cache
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ def _result_shapes(a: Shape, b: Shape, c: Shape) -> tuple[Shape, Shape]:
 def _factor(name: str, value: Any) -> float:
     if type(value) is float and abs(value) < 3e38:
         return value
-    if not isinstance(value, Real) and (np.shape(value) or not hasattr(value, "__float__")):
+    if np.shape(value) or np.iscomplexobj(value) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a real number, not {type(value).__name__}")
     if float(np.finfo(np.float32).max) < abs(float(value)) < np.inf:
         raise ValueError(f"{name} = {value} is too large for float32")

@@ -78,7 +78,7 @@ def _cost(tiles: Tiles, m: int, n: int, k: int, batch: int) -> float:
 def candidate_tiles(m: int, n: int, k: int, batch: int = 1) -> list[Tiles]:
     "The tiles that are worth trying on this device for `batch` products, the most promising first."
     if device().is_software:
-        return [Tiles(32, 32, 16, 8, 8)]
+        return [Tiles(32, 32, 8, 4, 4)]
     splits = [count for count in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256) if count == 1 or k >= 32 * count]
     options = [replace(tiles, splits=count) for tiles in SHAPES if tiles.fits for count in splits]
     return sorted(options, key=lambda tiles: _cost(tiles, m, n, k, batch))
