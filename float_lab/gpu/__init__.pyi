@@ -31,3 +31,5 @@ from .replay import record as record
 from .timing import gpu_seconds as gpu_seconds
 from .kernels.linear import linear as linear
 from .kernels.linear import matmul_nbits as matmul_nbits
+from .kernels.quantize import quantize as quantize
+from .loading import load as load

@@ -9,12 +9,14 @@ __all__ = ['element_of', 'best_run', 'word_type', 'Loader']
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from ..core.format import Format
 from .arithmetic import ARITHMETIC
 from .decoding import decoder, function, u32
 from .runs import code_at, fits_half, half_element, half_is_exact, half_specials, integer_element
 from .runtime import device
+from ..quant.lookup import get_format
 from ..quant.scheme import Integer, Scheme
 
 # %% ../../nbs/gpu/23_loader.ipynb #8ce7db4e
@@ -41,12 +43,13 @@ class Loader:
     "WGSL that reads a packed tensor. Declare `bindings` as read-only arrays and put `source` before your own."
 
     name: str  # the prefix of every binding and function
-    format: Format | Scheme
+    format: Any  # a format, a scheme or its name
     run: int = 32  # elements that a thread takes at once: a multiple of 4, within one block
     exact: bool = False  # whether values have the CPU's very bits; then a shader takes one such loader at most
     native_half: bool = field(default_factory=lambda: half_is_exact(device()))  # whether to decode by way of fp16
 
     def __post_init__(self) -> None:
+        vars(self)["format"] = get_format(self.format)
         if not (self.name.isascii() and self.name.isidentifier()):
             raise ValueError(f"a loader's name must be a WGSL identifier, not {self.name!r}")
         if self.run < 4 or self.run % 4:

@@ -9,6 +9,7 @@ __all__ = ['SMALL', 'ROUND', 'SPAN', 'upload_with', 'upload', 'download', 'inspe
 import math
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -145,12 +146,17 @@ def _read(buffer: Buffer, nbytes: int, start: int = 0, out: np.ndarray | None = 
     return result
 
 
-def inspect(buffer: Buffer, nbytes: int, check: Callable[[np.ndarray], Any]) -> None:
-    "Call `check` on the first bytes of `buffer`, now and in every replay: the way for a kernel to report an error."
-    check(_read(buffer, nbytes))
+def inspect(buffer: Buffer, nbytes: int, check: Callable[..., Any], *evidence: Buffer) -> None:
+    """Call `check` on the first bytes of `buffer`, now and in every replay: the way for a kernel to report an error.
+
+    For each of `evidence`, `check` also gets a function `read(nbytes, start)` that downloads from it.
+    """
+    check(_read(buffer, nbytes), *(partial(_read, more) for more in evidence))
     with buffer.device.lock:
         if buffer.device.recorder is not None:
-            buffer.device.recorder.call(lambda read: inspect(read, nbytes, check), [buffer], [])
+            buffer.device.recorder.call(
+                lambda read, *more: inspect(read, nbytes, check, *more), [buffer, *evidence], []
+            )
 
 # %% ../../nbs/gpu/04_transfer.ipynb #7a744578
 def copy_bytes(source: Buffer, source_start: int, target: Buffer, target_start: int, nbytes: int) -> None:
@@ -180,7 +186,8 @@ def clear(buffer: Buffer) -> None:
     with (owner := buffer.device).lock:
         if owner.recorder is not None:
             owner.recorder.call(clear, [], [buffer])
-        owner.enqueue(native.Copy(None, 0, buffer.raw, 0, _whole_words(buffer.nbytes)))
+        if buffer.nbytes:  # clearing nothing aborts the process
+            owner.enqueue(native.Copy(None, 0, buffer.raw, 0, _whole_words(buffer.nbytes)))
 
 
 def _check_range(buffer: Buffer, start: int, nbytes: int) -> None:
