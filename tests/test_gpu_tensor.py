@@ -1,9 +1,14 @@
 """Views, transfers and element-wise ops against NumPy, on seeded random shapes and strides."""
 
+import pickle
+
+import ml_dtypes
 import numpy as np
 import pytest
 
+import float_lab as fl
 from float_lab import gpu
+from float_lab.gpu import transfer
 
 
 def random_view(rng, shape):
@@ -53,3 +58,115 @@ def test_tensors_past_the_binding_limit(small_bindings, shape):
     assert_same(x.T.copy(), a.T)
     assert_same(x[..., ::-1] - x, a[..., ::-1] - a)
     assert_same(x[1:] * x[0], a[1:] * a[0])
+
+
+def test_random_reshapes_match_numpy_and_copy_only_when_it_does():
+    rng = np.random.default_rng(3)
+    for _ in range(80):
+        array, tensor = random_view(rng, random_shape(rng))
+        shape, left = [], array.size
+        for length in rng.choice([1, 2, 3, 4], 3):
+            if left % length == 0:
+                shape.insert(rng.integers(len(shape) + 1), int(length))
+                left //= length
+        shape.insert(rng.integers(len(shape) + 1), -1)
+        result, array = tensor.reshape(shape), np.asarray(array)
+        assert_same(result, array.reshape(shape))
+        assert (result.buffer is tensor.buffer) == np.shares_memory(array, array.reshape(shape))
+
+
+@pytest.mark.parametrize(
+    "index", [1, -1, np.int64(0), np.s_[..., 2], np.s_[None, :, None], np.s_[1, 2, 3], np.s_[:, 5:], np.s_[::-1, 9:0:-2]]
+)
+def test_indexing(index):
+    array = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    assert_same(gpu.tensor(array)[index], array[index])
+
+
+@pytest.mark.parametrize(
+    ("use", "error", "message"),
+    [
+        (lambda t: t[2], IndexError, "out of bounds"),
+        (lambda t: t[0, 0, 0], IndexError, "too many"),
+        (lambda t: t[[0, 1]], TypeError, "integers, slices"),
+        (lambda t: t[True], TypeError, "bool"),
+        (lambda t: t[::0], ValueError, "zero"),
+        (lambda t: t.reshape(4, -1), ValueError, "cannot reshape"),
+        (lambda t: t.reshape(-1, -1), ValueError, "cannot reshape"),
+        (lambda t: t.permute(0), ValueError, "2 axes"),
+        (lambda t: t.permute(1, 1), ValueError, "repeated"),
+        (lambda t: t.broadcast_to((4, 3)), ValueError, "cannot broadcast"),
+        (lambda t: t + t.T, ValueError, r"\(2, 3\) and \(3, 2\)"),
+        (lambda t: t * 1j, TypeError, "complex"),
+        (lambda t: t + "1", TypeError, "text"),
+        (lambda t: t - None, TypeError, "real numbers"),
+        (bool, ValueError, "ambiguous"),
+    ],
+)
+def test_misuse_names_the_cause(use, error, message):
+    with pytest.raises(error, match=message):
+        use(gpu.tensor(np.ones((2, 3))))
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f4", "f8", "f2", ">i8", "u1", "?", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("side", [5, 210])
+def test_uploads_take_any_dtype_and_order(dtype, side):
+    array = np.random.default_rng(4).integers(0, 200, (side, 3, side)).astype(dtype)
+    for view in array, np.asfortranarray(array), array.transpose(1, 2, 0)[::-1, 1::2], np.broadcast_to(array[0], array.shape):
+        assert_same(tensor := gpu.tensor(view), view.astype(np.float32))
+        assert tensor.is_contiguous
+
+
+def test_transfers_in_many_rounds_keep_every_bit(monkeypatch):
+    monkeypatch.setattr(transfer, "ROUND", 1 << 17)
+    monkeypatch.setattr(transfer, "SPAN", 1 << 14)
+    data = np.random.default_rng(5).integers(0, 256, 1_000_003, np.uint8)
+    buffer = transfer.upload(data)
+    assert np.array_equal(transfer.download(buffer), data)
+    assert np.array_equal(transfer.download(buffer, 300_001, start=4), data[4:300_005])
+    starts = []
+    transfer.upload_with(data.size, lambda view, start: starts.append(start), unit=19)
+    assert len(starts) > 8 and all(start % 19 == 0 for start in starts)
+    bits = data[:1_000_000].view(np.uint32).reshape(500, 500)
+    assert np.array_equal(gpu.tensor(bits.view(np.float32)).T.numpy().view(np.uint32), bits.T)
+
+
+def test_an_upload_does_not_see_later_changes_to_the_array():
+    for size in 10, 100_000:
+        array = np.ones(size, np.float32)
+        tensor = gpu.tensor(array)
+        array[:] = 2
+        assert tensor.numpy().max() == 1
+
+
+def test_operators_with_numbers_arrays_and_lists():
+    a = np.float32([[1, 2], [4, 8]])
+    x = gpu.tensor(a)
+    assert_same(1 - x * np.float64(0.5), 1 - a / 2)
+    assert_same(a[0] + -x, a[0] - a)
+    assert_same([8, 16] / x, np.float32([8, 16]) / a)
+    assert_same(x * -np.inf, a * -np.inf)
+    assert float(x[1, 1]) == 8 and not gpu.tensor(0) and [row.shape for row in x] == [(2,), (2,)]
+    assert_same(pickle.loads(pickle.dumps(x.T)), a.T)
+
+
+@pytest.mark.parametrize("name", ["tf32", "mxfp4", "nvfp4"])
+def test_a_packed_tensor_works_as_its_values(name):
+    q = fl.quantize(np.random.default_rng(6).normal(size=(6, 64)), name)
+    packed, values = gpu.tensor(q), q.dequantize()
+    assert packed.nbytes == q.nbytes and packed.format == q.format and name in repr(packed)
+    assert_same(packed.T[1:], values.T[1:])
+    assert_same(packed.reshape(-1) * 2, 2 * values.ravel())
+    assert packed.T.T.layout == q.layout and name in repr(packed.T)
+    for back in packed.quantized(), pickle.loads(pickle.dumps(packed)).quantized():
+        assert all(np.array_equal(back.parts[part], q.parts[part]) for part in q.parts)
+
+
+def test_reprs():
+    t = gpu.tensor([[1, 2.5], [3, 4]])
+    assert repr(t) == "Tensor([[1. , 2.5],\n        [3. , 4. ]], shape=(2, 2))"
+    assert "strides=(1, 2)" in repr(t.T) and "channel=G" in repr(t.unpack(1)) and "2.5" in t._repr_html_()
+    assert repr(t[0, 1]) == "Tensor(2.5, shape=())" and repr(t[:0]) == "Tensor([], shape=(0, 2))"
+    assert repr(t[0, 0].broadcast_to(10**12)).startswith("Tensor([1., 1., 1., ..., 1., 1., 1.]")
+    t.free()
+    assert "freed" in repr(t) and "freed" in t._repr_html_()

@@ -1,0 +1,80 @@
+"""Each private call of wgpu, checked through the public API, so that a new wgpu cannot change one unnoticed."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import wgpu
+
+import float_lab
+from float_lab import gpu
+from float_lab.gpu import native
+
+
+@pytest.fixture
+def raw():
+    return gpu.device().wgpu
+
+
+def run(raw, *commands):
+    submission = native.submit(raw, native.encode(raw, commands))
+    native.wait(raw, submission)
+    return submission
+
+
+def test_write_copy_and_clear(raw):
+    source, target = (raw.create_buffer(size=12, usage="COPY_SRC|COPY_DST") for _ in range(2))
+    native.write(raw, source, bytearray(b"aaaabbbbcccc"))
+    first = run(raw, native.Copy(source, 4, target, 0, 8), native.Copy(None, 0, target, 0, 4))
+    assert bytes(raw.queue.read_buffer(target)) == b"\0\0\0\0cccc\0\0\0\0"
+    assert run(raw) > first
+
+
+def test_unchecked_shader_bind_group_and_dispatch(raw):
+    source = """@group(0) @binding(0) var<uniform> step: u32;
+        @group(0) @binding(1) var<storage, read_write> out: array<u32>;
+        @compute @workgroup_size(1) fn main(@builtin(workgroup_id) id: vec3<u32>) { out[id.y] += step; } // é"""
+    kinds = [{"type": "uniform", "has_dynamic_offset": True}, {"type": "storage"}]
+    entries = [{"binding": i, "visibility": "COMPUTE", "buffer": kind} for i, kind in enumerate(kinds)]
+    layout = raw.create_bind_group_layout(entries=entries)
+    pipeline = raw.create_compute_pipeline(
+        layout=raw.create_pipeline_layout(bind_group_layouts=[layout]),
+        compute={"module": native.unchecked_shader(raw, source)},
+    )
+    steps = raw.create_buffer_with_data(data=np.arange(1, 129, dtype=np.uint32), usage="UNIFORM")
+    out = raw.create_buffer(size=264, usage="STORAGE|COPY_SRC")
+    group = native.bind_group(raw, layout, [(steps, 0, 16), (out, 256, 8)])
+    run(raw, native.Dispatch(pipeline, group, 0, (1, 2, 1)), native.Dispatch(pipeline, group, 256, (1, 1, 1)))
+    assert np.frombuffer(raw.queue.read_buffer(out), np.uint32)[63:].tolist() == [0, 66, 1]
+
+
+def test_mapping_both_ways(raw):
+    up, down = (raw.create_buffer(size=8, usage=usage) for usage in ("MAP_WRITE|COPY_SRC", "MAP_READ|COPY_DST"))
+    for turn in range(2):
+        native.start_mapping(up)
+        native.mapped(raw, up, None)[:] = np.arange(8) + turn
+        native.unmap(up)
+        submission = native.submit(raw, native.encode(raw, [native.Copy(up, 0, down, 0, 8)]))
+        native.start_mapping(down)
+        assert native.mapped(raw, down, submission).tolist() == list(range(turn, turn + 8))
+        native.unmap(down)
+
+
+def test_errors_are_exceptions(raw):
+    small = raw.create_buffer(size=4, usage="COPY_DST")
+    assert native.is_valid(raw, native.Copy(None, 0, small, 0, 4))
+    assert not native.is_valid(raw, native.Copy(None, 0, small, 0, 8))
+    with pytest.raises(wgpu.GPUError):
+        native.unchecked_shader(raw, "fn broken(")
+
+
+def test_device_of(raw):
+    assert native.device_of(raw.create_buffer(size=4, usage="STORAGE")) is raw
+    assert native.device_of(raw.create_texture(size=(1, 1, 1), format="r32float", usage="COPY_SRC")) is raw
+
+
+def test_no_other_module_uses_private_calls():
+    private = re.compile(r"wgpu\.backends|\._internal\b|\._experimental|\._poll")
+    users = [p.name for p in Path(float_lab.__file__).parent.rglob("*.py") if private.search(p.read_text("utf-8"))]
+    assert users == ["native.py"]
