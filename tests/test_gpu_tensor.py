@@ -76,7 +76,8 @@ def test_random_reshapes_match_numpy_and_copy_only_when_it_does():
 
 
 @pytest.mark.parametrize(
-    "index", [1, -1, np.int64(0), np.s_[..., 2], np.s_[None, :, None], np.s_[1, 2, 3], np.s_[:, 5:], np.s_[::-1, 9:0:-2]]
+    "index",
+    [1, -1, np.int64(0), np.s_[..., 2], np.s_[None, :, None], np.s_[1, 2, 3], np.s_[:, 5:], np.s_[::-1, 9:0:-2]],
 )
 def test_indexing(index):
     array = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
@@ -112,7 +113,12 @@ def test_misuse_names_the_cause(use, error, message):
 @pytest.mark.parametrize("side", [5, 210])
 def test_uploads_take_any_dtype_and_order(dtype, side):
     array = np.random.default_rng(4).integers(0, 200, (side, 3, side)).astype(dtype)
-    for view in array, np.asfortranarray(array), array.transpose(1, 2, 0)[::-1, 1::2], np.broadcast_to(array[0], array.shape):
+    for view in (
+        array,
+        np.asfortranarray(array),
+        array.transpose(1, 2, 0)[::-1, 1::2],
+        np.broadcast_to(array[0], array.shape),
+    ):
         assert_same(tensor := gpu.tensor(view), view.astype(np.float32))
         assert tensor.is_contiguous
 

@@ -62,6 +62,5 @@ def tensor_html(t: Tensor) -> str:
     values = f"<pre>{escape(facts.pop('values'))}</pre>" if "values" in facts else ""
     facts.pop("bytes", None)
     if "state" not in facts:
-        buffer = t.parts["codes"] if isinstance(t, PackedTensor) else t.buffer
-        facts |= {"size": size_text(t.nbytes), "device": buffer.device.name}
+        facts |= {"size": size_text(t.nbytes), "device": t.device.name}
     return card_html(f"GPU tensor of {facts.pop('format', 'float32')}", facts, values)

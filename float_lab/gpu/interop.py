@@ -52,9 +52,7 @@ def from_buffer(
     data = Buffer(target, buffer, layout.nbytes)
     target.admit(data)
     if not 0 < layout.nbytes <= buffer.size // 16 * 16:
-        # Kernels load whole vectors, and the last one would be cut short. A reversed view is read word by word.
-        count = -(-layout.nbytes // 4)
-        data = apply("x", {"x": Tensor(data, (count,))[::-1]}, out=Tensor.empty((count,))[::-1]).buffer
+        data = Tensor(data, (-(-layout.nbytes // 4),)).copy().buffer  # kernels load whole vectors, even the last
     return Tensor(data, layout.shape) if fmt == get_format("fp32") else PackedTensor(layout, {"codes": data})
 
 
@@ -95,6 +93,7 @@ class _Texels:
         image: Any = {"texture": self.texture}
         rows: Any = {"buffer": buffer.raw, "bytes_per_row": self.pitch}
         with target.lock:
+            self.texture.create_view()  # raises on a destroyed texture, where the copy would abort the process
             target.flush()
             encoder = target.wgpu.create_command_encoder()
             if to_texture:

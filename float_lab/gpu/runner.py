@@ -142,7 +142,7 @@ class Kernel:
             raise ValueError(f"{self.name} cannot have one buffer among both its reads and its writes")
         ranges = [(target.arena, 0, MAX_PARAMS), *((w.buffer.raw, w.start, w.size) for w in windows)]
         group = native.bind_group(target.wgpu, _layouts(target, self.reads, self.writes)[0], ranges)
-        if not borrowed:  # making the group anew is what notices a destroyed buffer
+        if not borrowed:  # the user's buffers must be admitted anew each time
             if len(target.bind_groups) >= 8192:
                 target.bind_groups.clear()
             target.bind_groups[key] = group

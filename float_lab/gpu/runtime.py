@@ -4,23 +4,27 @@
 
 # %% auto #0
 __all__ = ['BATCH', 'AHEAD', 'ARENA', 'MAX_PARAMS', 'NoAdapterError', 'adapter_name', 'ranked_adapters', 'choose_adapter',
-           'request_device', 'Device', 'refuse_fork', 'device', 'use_device', 'synchronize', 'memory', 'empty_cache']
+           'request_device', 'Device', 'refuse_fork', 'device', 'pinned', 'use_device', 'synchronize', 'memory',
+           'empty_cache']
 
 # %% ../../nbs/gpu/02_runtime.ipynb #ebb8d144
+import ctypes
 import gc
 import os
 import threading
 from collections import deque
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
 import wgpu
-from .probe import subgroup_size
 
 from ..core.settings import settings
 from . import native
 from .pool import ALIGNMENT, Buffer, Memory, Pool
+from .probe import subgroup_size
 
 # %% ../../nbs/gpu/02_runtime.ipynb #b9453785
 class NoAdapterError(RuntimeError):
@@ -121,9 +125,19 @@ class Device:
                     f"this tensor lives on another device ({buffer.device.name}) than the one in use; "
                     "move it with gpu.tensor(t.numpy())"
                 )
-            if buffer.pool is None and buffer.raw.map_state != "unmapped":
+        borrowed = [buffer.raw for buffer in buffers if buffer.pool is None]
+        for raw in borrowed:
+            if raw.map_state != "unmapped":
                 raise ValueError("the wgpu buffer under this tensor is mapped; unmap it first")
-        return any(buffer.pool is None for buffer in buffers)
+            if raw.usage & wgpu.BufferUsage.STORAGE and raw.size >= 4:
+                # A bind group raises on a destroyed buffer, where a copy would abort the process.
+                native.bind_group(self.wgpu, self._one_buffer, [(raw, 0, 4)])
+        return bool(borrowed)
+
+    @cached_property
+    def _one_buffer(self) -> wgpu.GPUBindGroupLayout:
+        entry = {"binding": 0, "visibility": "COMPUTE", "buffer": {"type": "read-only-storage"}}
+        return self.wgpu.create_bind_group_layout(entries=[entry])
 
     def create_buffer(self, size: int, usage: int | str) -> wgpu.GPUBuffer:
         "A new wgpu buffer. If memory is short, everything idle is released first."
@@ -201,6 +215,7 @@ class Device:
 
 # %% ../../nbs/gpu/02_runtime.ipynb #23d9613f
 _current: Device | None = None
+_pinned: ContextVar[Device | None] = ContextVar("device", default=None)
 _devices: dict[int, Device] = {}
 _choosing = threading.RLock()
 _owner: int | None = None  # the process that started the driver
@@ -227,6 +242,7 @@ def _after_fork() -> None:
     _current, _choosing = None, threading.RLock()
     for known in _devices.values():
         known.lock = _Forked()  # type: ignore[assignment]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(known))  # releasing it, even at exit, would crash the driver
 
 
 if hasattr(os, "register_at_fork"):
@@ -235,12 +251,22 @@ if hasattr(os, "register_at_fork"):
 
 def device() -> Device:
     "The device that every op runs on."
-    if _current is None:
-        with _choosing:
-            if _current is None:
-                use_device(request_device(choose_adapter()))
-    assert _current is not None
-    return _current
+    if found := _pinned.get() or _current:
+        return found
+    with _choosing:
+        if _current is None:
+            use_device(request_device(choose_adapter()))
+    return device()
+
+
+@contextmanager
+def pinned(target: Device) -> Iterator[None]:
+    "Run this thread's ops on `target` for a while."
+    token = _pinned.set(target)
+    try:
+        yield
+    finally:
+        _pinned.reset(token)
 
 
 def use_device(new: wgpu.GPUDevice | Device) -> AbstractContextManager:

@@ -18,7 +18,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from .. import gpu
 from ..core.arrays import real_array
 from .pool import Binding, Buffer
-from .runtime import device
+from .runtime import Device, device, pinned
 from .strides import Shape, as_shape, broadcast, dense_strides, indexed, is_dense, reach, reshaped
 from .transfer import SMALL, download, upload
 from ..quant.layout import Layout
@@ -69,6 +69,11 @@ class Tensor:
     def nbytes(self) -> int:
         "Bytes that the values take."
         return 4 * self.size
+
+    @property
+    def device(self) -> Device:
+        "The device that it lives on."
+        return self.buffer.device
 
     @property
     def is_contiguous(self) -> bool:
@@ -122,8 +127,9 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         "Wait for the values and return them as a new float32 array."
-        view = operand(self)
-        buffer, _, offset = (view if view.is_contiguous and view.buffer.pool else view.copy()).place
+        with pinned(self.device):
+            view = operand(self)
+            buffer, _, offset = (view if view.is_contiguous and view.buffer.pool else view.copy()).place
         return download(buffer, 4 * self.size, 4 * offset).view(np.float32).reshape(self.shape)
 
     def unpack(self, channel: int | str = 0) -> "Tensor":
@@ -237,6 +243,7 @@ class PackedTensor(Tensor):
         self.layout, self.shape, self._place = layout, layout.shape, dict(parts)
 
     format = property(lambda self: self.layout.format, doc="The `Format` or `Scheme`.")
+    device = property(lambda self: self.parts["codes"].device)
 
     @property
     def parts(self) -> dict[str, Buffer]:
@@ -272,6 +279,7 @@ class PackedTensor(Tensor):
 
 class _TransposedWeight(Tensor):
     __slots__ = ()
+    device = property(lambda self: self.T.device)
 
     def __init__(self, weight: PackedTensor) -> None:
         self.shape, self._place = weight.shape[::-1], weight

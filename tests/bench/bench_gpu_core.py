@@ -102,7 +102,9 @@ def elementwise():
 
     def pool(size, stride):
         def on_torch(x, _):
-            return torch.nn.functional.max_pool2d(x.reshape(hwc).permute(2, 0, 1)[None], size, stride)[0].permute(1, 2, 0)
+            return torch.nn.functional.max_pool2d(x.reshape(hwc).permute(2, 0, 1)[None], size, stride)[0].permute(
+                1, 2, 0
+            )
 
         return lambda x, _: gpu.max_pool(x.reshape(hwc), size, stride), on_torch, 1 + 1 / stride**2
 

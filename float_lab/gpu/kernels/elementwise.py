@@ -20,6 +20,7 @@ from ..tensors import Tensor, operand, pieces
 # %% ../../../nbs/gpu/kernels/00_elementwise.ipynb #cc32916c
 THREADS = 256
 TILE = 8
+_NUMBERS: Any = (float, int, np.floating, np.integer)
 
 
 class Walk(NamedTuple):
@@ -148,6 +149,20 @@ def _common_shape(*shapes: Shape) -> Shape:
         raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
 
 
+def _launch(expression: str, arrays: tuple[str, ...], scalars: dict[str, Any], views: list[Tensor]) -> None:
+    bindings, layouts, padded = [], [], True
+    for view in views:
+        buffer, strides, start = view.place
+        binding, offset = (buffer, start) if buffer.nbytes <= buffer.device.binding_limit else view.window()
+        bindings.append(binding)
+        layouts.append((view.shape, strides, offset))
+        padded = padded and buffer.pool is not None
+    # Only at the end of its buffer may the output's last vec4 run over, into the padding.
+    may_overrun = padded and 4 * (start + math.prod(view.shape)) == buffer.nbytes
+    kernel, groups, params = _plan(expression, arrays, tuple(scalars), tuple(layouts), may_overrun)
+    kernel(groups, bindings, (*params, *scalars.values()))
+
+
 def apply(
     expression: str,  # WGSL in the operands' names
     operands: Mapping[str, Any],  # tensors, arrays or numbers
@@ -156,30 +171,19 @@ def apply(
     "Evaluate `expression` for each element of the broadcast operands."
     arrays, scalars = {}, {}
     for name, value in operands.items():
-        if isinstance(value, (float, int, np.floating, np.integer)):
-            scalars[name] = value if abs(value) < 1e38 else np.float32(value)
+        if isinstance(value, _NUMBERS):
+            scalars[name] = value if -1e38 < float(value) < 1e38 else np.float32(value)
         else:
             arrays[name] = operand(value)
-    views = list(arrays.values())
     if out is None:
-        out = Tensor.empty(_common_shape(*[view.shape for view in views]))
+        out = Tensor.empty(_common_shape(*[view.shape for view in arrays.values()]))
     if 0 in out.shape:
         return out
-    views.append(out)
+    views = [*arrays.values(), out]
     if all([view.fits for view in views]):
-        parts = [views]
+        _launch(expression, tuple(arrays), scalars, views)
     else:
         views = [view.broadcast_to(out.shape) for view in views]
-        parts = [[view[index] for view in views] for index in pieces(*views)]
-    for part in parts:
-        bindings, layouts = [], []
-        for view in part:
-            binding, offset = view.window()
-            bindings.append(binding)
-            layouts.append((view.shape, view.place[1], offset))
-        # Only at the end of its buffer may the output's last vec4 run over, into the padding.
-        buffer, _, offset = view.place
-        at_end = 4 * (offset + math.prod(view.shape)) == buffer.nbytes
-        kernel, groups, params = _plan(expression, tuple(arrays), tuple(scalars), tuple(layouts), at_end)
-        kernel(groups, bindings, (*params, *scalars.values()))
+        for index in pieces(*views):
+            _launch(expression, tuple(arrays), scalars, [view[index] for view in views])
     return out

@@ -61,6 +61,8 @@ def max_pool(
     "The maximum of each window that lies wholly inside `x`. A window with a NaN gives NaN."
     t = operand(x)
     axes = normalize_axis_tuple(((-3, -2) if t.ndim > 2 else range(t.ndim)) if axes is None else axes, t.ndim, "axes")
+    if not axes:
+        raise ValueError(f"max_pool needs at least one axis to pool; the tensor has shape {t.shape}")
     sizes = _per_axis("size", size, len(axes))
     windows = list(zip(axes, sizes, sizes if stride is None else _per_axis("stride", stride, len(axes)), strict=True))
     if any(length > t.shape[axis] for axis, length, _ in windows):
