@@ -104,7 +104,7 @@ def test_threads_share_the_device():
 @pytest.mark.skipif(sys.platform == "win32", reason="no fork")
 def test_a_forked_child_gets_an_error_and_the_parent_goes_on():
     output = run_script("""
-        import os, sys, signal
+        import os, signal
         from float_lab import gpu
         t = gpu.tensor([1, 2]) + 1
         if os.fork() == 0:
@@ -114,8 +114,8 @@ def test_a_forked_child_gets_an_error_and_the_parent_goes_on():
                     use()
                 except RuntimeError as error:
                     print("spawn" in str(error))
-            print(t)
-            sys.exit(0)
+            print(t, flush=True)
+            os._exit(0)  # as a worker of multiprocessing ends
         print(os.wait()[1], t.numpy())
     """)
     assert output.splitlines() == ["True"] * 5 + ["Tensor(shape=(2,))", "0 [2. 3.]"]

@@ -99,7 +99,8 @@ class AdapterReport:
 
 def list_adapters() -> list[AdapterReport]:
     "Try every WebGPU adapter of this machine, the fastest first."
-    chosen, reports = adapter_name(choose_adapter()), []
+    chosen = adapter_name(choose_adapter())
+    reports: list[AdapterReport] = []
     for adapter in ranked_adapters():
         name, info = adapter_name(adapter), adapter.info
         first = name == chosen and not any(report.chosen for report in reports)

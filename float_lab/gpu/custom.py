@@ -95,7 +95,8 @@ def _build(body: str, index: tuple[str, ...], helpers: str, kinds: tuple, capped
     source = f"fn element({', '.join(f'{name}: i32' for name in index)}) -> f32 {{ {body}\n}}\n{helpers}"
     params = dict.fromkeys(("items", "first_item", "three"), "u32")
     params |= {f"out_{field}{axis}": "u32" for field in ("length", "step") for axis in range(len(index))}
-    reads, setup = {}, []
+    reads: dict[str, str] = {}
+    setup = []
     for name, kind in kinds:
         functions, assignments, arrays, fields = _declare(name, kind)
         source, reads, params = source + functions, reads | arrays, params | fields

@@ -7,6 +7,7 @@ __all__ = ['ALIGNMENT', 'PADDING', 'Binding', 'Buffer', 'Window', 'Memory', 'siz
 
 # %% ../../nbs/gpu/01_pool.ipynb #38ceb01f
 from collections import defaultdict, deque
+from functools import lru_cache
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -68,6 +69,7 @@ class Memory(NamedTuple):
     peak: int  # the most that has been in use
 
 
+@lru_cache(1024)
 def size_class(nbytes: int) -> int:
     "The size of the wgpu buffer that holds `nbytes`."
     step = max(1 << nbytes.bit_length() >> 4, ALIGNMENT)
@@ -107,7 +109,8 @@ class Pool:
             raw, key = device.create_buffer(size, self.USAGE), next(_serials)
         self._leased[key] = raw
         self._in_use += size
-        self._peak = max(self._peak, self._in_use)
+        if self._in_use > self._peak:
+            self._peak = self._in_use
         return Buffer(device, raw, nbytes, key, self)
 
     def trim(self) -> None:

@@ -8,7 +8,6 @@ __all__ = ['BATCH', 'AHEAD', 'ARENA', 'MAX_PARAMS', 'NoAdapterError', 'adapter_n
            'empty_cache']
 
 # %% ../../nbs/gpu/02_runtime.ipynb #ebb8d144
-import ctypes
 import gc
 import os
 import threading
@@ -242,7 +241,6 @@ def _after_fork() -> None:
     _current, _choosing = None, threading.RLock()
     for known in _devices.values():
         known.lock = _Forked()  # type: ignore[assignment]
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(known))  # releasing it, even at exit, would crash the driver
 
 
 if hasattr(os, "register_at_fork"):

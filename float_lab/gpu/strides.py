@@ -93,7 +93,7 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
 
 def as_shape(lengths: Any) -> Shape:
     "A tuple of ints from one integer or several."
-    return tuple(map(operator.index, lengths)) if np.iterable(lengths) else (operator.index(lengths),)
+    return (int(lengths),) if isinstance(lengths, (int, np.integer)) else tuple(map(operator.index, lengths))
 
 
 @lru_cache(4096)

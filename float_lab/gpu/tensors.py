@@ -320,6 +320,9 @@ def operand(x: Any) -> Tensor:
 
 def pieces(*views: Tensor) -> Iterator[tuple[slice, ...]]:
     "Indices that cut tensors of one shape into parts, such that each tensor's part fits in a binding."
+    if all(view.fits for view in views):
+        yield ()
+        return
     waiting = [[range(length) for length in views[0].shape]]
     while waiting:
         ranges = waiting.pop()

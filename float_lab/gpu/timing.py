@@ -17,7 +17,8 @@ from .runtime import ARENA, MAX_PARAMS, device
 
 # %% ../../nbs/gpu/14_timing.ipynb #23d04aa3
 CHAIN_SECONDS = 0.01  # long enough to hide the start and the end of a chain
-Call, Inputs = Callable[..., Any], Sequence[Sequence[Any]]
+Call = Callable[..., Any]
+Inputs = Sequence[Sequence[Any]]
 
 
 def rotation(nbytes: int, most: int = 64) -> int:

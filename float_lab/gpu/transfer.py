@@ -16,15 +16,15 @@ import numpy as np
 import wgpu
 
 from ..core.arrays import flat_range
-from ..core.threads import map_spans
+from ..core.threads import map_spans, thread_count
 from . import native
 from .pool import Buffer
 from .runtime import Device, device
 
 # %% ../../nbs/gpu/04_transfer.ipynb #5687670f
 SMALL = 64 << 10  # uploads up to this size travel with the parameters of the next submission
-ROUND = 64 << 20  # bytes in the largest staging buffer
-SPAN = 2 << 20  # bytes that a thread copies at a time
+ROUND = 128 << 20  # bytes in the largest staging buffer
+SPAN = 4 << 20  # the most bytes that a thread copies at a time
 _UP = wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC
 _DOWN = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 
@@ -40,7 +40,7 @@ class _Staging:
 
     @classmethod
     def take(cls, target: Device, usage: int, nbytes: int) -> "_Staging":
-        size = max(1 << (nbytes - 1).bit_length(), SMALL)
+        size = max(2 << (nbytes - 1).bit_length() // 2 * 2, SMALL)  # in steps of four, so that few are kept
         with target.lock:
             idle = target.staging.setdefault((usage, size), [])
             # An upload buffer comes back while the GPU still reads it, so two take turns.
@@ -49,7 +49,7 @@ class _Staging:
     def give_back(self) -> None:
         with self.device.lock:
             idle = self.device.staging.setdefault(self.kind, [])
-            if len(idle) < 4:
+            if len(idle) < 2:
                 idle.append(self)
 
     def send(self, copy: native.Copy) -> None:
@@ -60,6 +60,11 @@ class _Staging:
 
     def bytes(self) -> np.ndarray:
         return native.mapped(self.device.wgpu, self.raw, self.submission)
+
+
+def _span(nbytes: int) -> int:
+    "Bytes for each thread: enough to be worth waking it for."
+    return min(max(nbytes // thread_count() // 4096 * 4096, SPAN // 8), SPAN)
 
 
 def _whole_words(nbytes: int) -> int:
@@ -84,8 +89,8 @@ def upload_with(
             target.enqueue(native.Copy(target.arena, target.stash(data.data), buffer.raw, 0, _whole_words(nbytes)))
         return buffer
     unit = math.lcm(unit, 4)
-    span = max(SPAN // unit, 1) * unit
-    step = max(min(ROUND, target.max_buffer) // span, 1) * span
+    span = max(_span(nbytes) // unit, 1) * unit
+    step = max(ROUND // span, 1) * span
     for start in range(0, nbytes, step):
         size = min(step, nbytes - start)
         staging = _Staging.take(target, _UP, size)
@@ -130,7 +135,7 @@ def _read(buffer: Buffer, nbytes: int, start: int = 0, out: np.ndarray | None = 
     def drain() -> None:
         staging, part = waiting.popleft()
         view = staging.bytes()
-        map_spans(lambda a, b: np.copyto(part[a:b], view[a:b]), part.size, SPAN)
+        map_spans(lambda a, b: np.copyto(part[a:b], view[a:b]), part.size, _span(part.size))
         native.unmap(staging.raw)
         staging.give_back()
 

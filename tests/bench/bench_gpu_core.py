@@ -20,6 +20,12 @@ def random(*shape):
     return np.resize(rng.standard_normal(1_000_003, np.float32), shape)
 
 
+def plain_wgpu_transfers(x):
+    queue, buffer = device.wgpu.queue, device.wgpu.create_buffer(size=x.nbytes, usage="COPY_SRC|COPY_DST")
+    up = seconds(lambda: (queue.write_buffer(buffer, 0, x), queue.submit([]), gpu.synchronize()), 0.05)
+    return {"plain wgpu": up}, {"plain wgpu": seconds(lambda: queue.read_buffer(buffer), 0.05)}
+
+
 def transfers():
     side = 1 << (LARGE.bit_length() - 1) // 2
     cases = {
@@ -33,7 +39,7 @@ def transfers():
         t = gpu.tensor(x)
         assert np.array_equal(t, x)
         rate = dict(work=t.nbytes / 1e9, unit="GB/s") if x.size > 100 else {}
-        up, down = {}, {}
+        up, down = plain_wgpu_transfers(x) if x.size <= 1 << 20 else ({}, {})
         if CUDA:
             host = torch.from_numpy(x)
             there = host.to("cuda", torch.float32)

@@ -7,49 +7,69 @@ __all__ = ['MOST_VIEWS', 'max_pool']
 
 # %% ../../../nbs/gpu/kernels/02_pooling.ipynb #6f60fd55
 import math
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import product
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .elementwise import apply
-from ..strides import Shape, as_shape
+from ..strides import Shape, as_shape, indexed
 from ..tensors import Tensor, operand
 
 # %% ../../../nbs/gpu/kernels/02_pooling.ipynb #2515d87c
 MOST_VIEWS = 7
 
 
-def _largest(x: Tensor, taps: dict[int, list[slice]]) -> Tensor:
-    "The maximum of the views that take one of the slices given for each axis."
-    indices = product(*(taps.get(axis, [slice(None)]) for axis in range(x.ndim)))
-    views = {f"x{i}": x[index] for i, index in enumerate(indices)}
-    return apply(reduce("maximum({}, {})".format, views), views)
-
-
 def _taps(length: int, size: int, stride: int, covered: int = 1) -> list[slice]:
     "Slices that span every window of an axis, where each entry already stands for `covered`."
     starts = [*range(0, size - covered, covered), size - covered]
-    return [slice(start, start + length - size + 1, stride) for start in starts]
+    return [slice(start, start + length - starts[-1], stride) for start in starts]
+
+
+@lru_cache(1024)
+def _views(shape: Shape, strides: Shape, windows: tuple[Shape, ...]) -> tuple[str, dict[str, tuple[Shape, Shape, int]]]:
+    taps = {axis: _taps(shape[axis], *window) for axis, *window in windows}
+    indices = product(*(taps.get(axis, [slice(None)]) for axis in range(len(shape))))
+    views = {f"x{i}": indexed(shape, strides, index) for i, index in enumerate(indices)}
+    return reduce("maximum({}, {})".format, views), views
+
+
+def _largest(x: Tensor, *windows: Shape) -> Tensor:
+    "One pass of pooling. Each of `windows` is an axis, then the arguments of `_taps` after the length."
+    buffer, strides, offset = x.place
+    expression, views = _views(x.shape, strides, windows)
+    return apply(expression, {n: Tensor(buffer, shape, steps, offset + at) for n, (shape, steps, at) in views.items()})
 
 
 def _pool_axis(x: Tensor, axis: int, size: int, stride: int) -> Tensor:
-    length, covered = x.shape[axis], 1
+    if size > MOST_VIEWS and (factor := next((f for f in (4, 6, 5, 7, 3, 2) if size % f == stride % f == 0), None)):
+        # Windows made of whole groups need only one entry for each group.
+        return _pool_axis(_largest(x, (axis, factor, factor)), axis, size // factor, stride // factor)
+    covered = 1
     while size > MOST_VIEWS * covered:
-        if covered == 1 and (factor := next((f for f in (4, 6, 5, 7, 3, 2) if size % f == stride % f == 0), None)):
-            # Windows made of whole groups need only one entry for each group.
-            return _pool_axis(_pool_axis(x, axis, factor, factor), axis, size // factor, stride // factor)
-        x = _largest(x, {axis: _taps(length, 4 * covered, 1, covered)})
+        x = _largest(x, (axis, 4 * covered, 1, covered))
         covered *= 4
-    return _largest(x, {axis: _taps(length, size, stride, covered)})
+    return _largest(x, (axis, size, stride, covered))
 
 
-def _per_axis(name: str, value: Any, count: int) -> Shape:
-    values = as_shape(value)
+def _per_axis(name: str, values: Shape, count: int) -> Shape:
     if len(values) not in (1, count) or min(values) < 1:
-        raise ValueError(f"{name} must be a positive integer, or one for each of the {count} axes; got {value}")
+        raise ValueError(f"{name} must be a positive integer, or one for each of the {count} axes; got {values}")
     return values * (count // len(values))
+
+
+@lru_cache(1024)
+def _windows(shape: Shape, sizes: Shape, strides: Shape, axes: Shape | None) -> list[Shape]:
+    "The axis, size and stride of each pooled axis."
+    ndim = len(shape)
+    axes = normalize_axis_tuple(((-3, -2) if ndim > 2 else range(ndim)) if axes is None else axes, ndim, "axes")
+    if not axes:
+        raise ValueError(f"max_pool needs at least one axis to pool; the tensor has shape {shape}")
+    sizes, strides = _per_axis("size", sizes, len(axes)), _per_axis("stride", strides, len(axes))
+    if any(size > shape[axis] for axis, size in zip(axes, sizes, strict=True)):
+        raise ValueError(f"a window of {sizes} does not fit in axes {axes} of shape {shape}")
+    return sorted(zip(axes, sizes, strides, strict=True))
 
 
 def max_pool(
@@ -59,16 +79,12 @@ def max_pool(
     axes: Any = None,  # by default those of height and width in (..., height, width, channels), or both of a matrix
 ) -> Tensor:
     "The maximum of each window that lies wholly inside `x`. A window with a NaN gives NaN."
-    t = operand(x)
-    axes = normalize_axis_tuple(((-3, -2) if t.ndim > 2 else range(t.ndim)) if axes is None else axes, t.ndim, "axes")
-    if not axes:
-        raise ValueError(f"max_pool needs at least one axis to pool; the tensor has shape {t.shape}")
-    sizes = _per_axis("size", size, len(axes))
-    windows = list(zip(axes, sizes, sizes if stride is None else _per_axis("stride", stride, len(axes)), strict=True))
-    if any(length > t.shape[axis] for axis, length, _ in windows):
-        raise ValueError(f"a window of {sizes} does not fit in axes {axes} of shape {t.shape}")
-    if math.prod(sizes) <= MOST_VIEWS:
-        return _largest(t, {axis: _taps(t.shape[axis], length, step) for axis, length, step in windows})
-    for window in sorted(windows):
+    t, sizes = operand(x), as_shape(size)
+    windows = _windows(
+        t.shape, sizes, sizes if stride is None else as_shape(stride), axes if axes is None else as_shape(axes)
+    )
+    if math.prod([window[1] for window in windows]) <= MOST_VIEWS:
+        return _largest(t, *windows)
+    for window in windows:
         t = _pool_axis(t, *window)
     return t
