@@ -40,3 +40,5 @@ from .tools.plots_format import plot_error as plot_error
 from .tools.plots_format import plot_ranges as plot_ranges
 from .tools.plots_format import plot_spacing as plot_spacing
 from .tools.plots_format import plot_values as plot_values
+from .tools.converting import convert as convert
+from .tools.report import Conversion as Conversion
