@@ -10,6 +10,7 @@ import math
 import zlib
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from h5py.h5z import FILTER_DEFLATE, FILTER_FLETCHER32, FILTER_NBIT, FILTER_SHUFFLE
@@ -24,9 +25,12 @@ def chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     "Chunks of at most `CHUNK` consecutive values that waste the least room."
     axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= CHUNK)
     length, row = shape[axis], math.prod(shape[axis + 1 :])
-    most = min(CHUNK // row, length)
-    rows = np.arange(most, most // 4, -1)[:4096]
-    cost = -(-length // rows) * (rows * row + 64.0 + 64 * (rows * row % 8 > 0))  # a chunk's bookkeeping, in values
+    most, aligned = min(CHUNK // row, length), 8 // math.gcd(row, 8)
+    fewest = -(-length // most)
+    even = -(-length // np.arange(fewest, min(4 * fewest, fewest + 4096)))
+    rows = np.concatenate([even, -(-even // aligned) * aligned]).clip(max=most)  # some hold whole groups of eight
+    # A chunk's bookkeeping costs about as much as 64 values.
+    cost = -(-length // rows) * (rows * row + 64.0 + 64 * (rows * row % 8 > 0))
     return (*(1,) * axis, int(rows[cost.argmin()]), *shape[axis + 1 :])
 
 
@@ -128,7 +132,7 @@ def _fletcher32(data: np.ndarray) -> int:
         words = (block.size + 1) // 2
         high += low * words
         for i in range(block.size):
-            value = np.int64(block[i]) << (8 - 8 * (i & 1))
+            value: Any = np.int64(block[i]) << (8 - 8 * (i & 1))
             low += value
             high += value * (words - (i >> 1))
         if low:

@@ -8,7 +8,7 @@ __all__ = ['Creation', 'DatasetSink', 'PackedSink']
 # %% ../../nbs/hdf5/11_sinks.ipynb #559f28c2
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -25,6 +25,7 @@ from .chunks import CHUNK, Filters, Runs, chunk_shape
 from .elements import Element
 from .labels import describe, write_label
 from .nbit import nbit_pack
+from .storage import box_spaces
 from .types import stored_type
 from .widening import widening
 from ..quant.layout import Layout
@@ -67,7 +68,10 @@ def _custom_type(f: Format) -> tuple[Element, Any]:
 class DatasetSink:
     "A new dataset without a name, filled from densely packed codes or from the bytes of a NumPy type."
 
-    def __init__(self, file: Any, shape: tuple[int, ...], kind: Format | np.dtype, how: Creation) -> None:
+    def __init__(
+        self, file: Any, shape: tuple[int, ...], kind: Format | np.dtype, how: Creation, check: Callable[[], None]
+    ) -> None:
+        self.check = check  # raises an error that the file has put off
         if isinstance(kind, Format):
             (self.element, self.type), self.bits = _custom_type(kind), kind.bits
         else:
@@ -102,6 +106,7 @@ class DatasetSink:
                 self._write_runs(range(batch, min(batch + 64, last)), data, base)
         left = data[(stop // 8 - base // 8) * self.bits :]
         self.done, self.waiting = stop, [left.copy()] if left.size else []
+        self.check()
 
     def finish(self) -> None:
         "Check that every value has come."
@@ -160,23 +165,21 @@ class DatasetSink:
             self.low.write(h5s.ALL, h5s.ALL, data, mtype=self.type)
             return
         for box in flat_boxes(self.shape, start, stop):
-            shape, space = box_shape(box), self.low.get_space()
-            space.select_hyperslab(tuple(side.start for side in box), shape)
-            self.low.write(h5s.create_simple(shape), space, data, mtype=self.type)
-            data = data[math.prod(shape) * self.element.size :]
+            self.low.write(*box_spaces(self.low, box), data, mtype=self.type)
+            data = data[math.prod(box_shape(box)) * self.element.size :]
 
 # %% ../../nbs/hdf5/11_sinks.ipynb #6a8a9427
 class PackedSink:
     "A new tensor without a name, filled with the bytes of its parts."
 
-    def __init__(self, file: Any, layout: Layout, how: Creation) -> None:
+    def __init__(self, file: Any, layout: Layout, how: Creation, check: Callable[[], None]) -> None:
         if isinstance(layout.format, Format):
-            self.sinks = {"codes": DatasetSink(file, layout.shape, layout.format, how)}
+            self.sinks = {"codes": DatasetSink(file, layout.shape, layout.format, how, check)}
             self.low = self.sinks["codes"].low
         else:
             self.low, bytes_only = h5g.create(file, None, gcpl=_UNTIMED), Creation(how.filters)
             self.sinks = {
-                part: DatasetSink(file, (nbytes,), np.dtype(np.uint8), bytes_only)
+                part: DatasetSink(file, (nbytes,), np.dtype(np.uint8), bytes_only, check)
                 for part, nbytes in layout.part_nbytes.items()
             }
             for part, sink in self.sinks.items():

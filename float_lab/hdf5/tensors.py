@@ -90,7 +90,12 @@ class Hdf5Array(LazyArray):
     def _reading(self) -> Iterator[None]:
         with naming_errors(self.source, self.name):
             self._check_open()
-            yield
+            try:
+                yield
+            except OSError:
+                if isinstance(self.place.low, h5py.h5d.DatasetID):
+                    _check_filters(self.place.low)
+                raise
             self._check_open()  # a closed descriptor's number may by now belong to another file
 
     def _check_open(self) -> None:
@@ -102,6 +107,16 @@ def attributes(owner: Any) -> dict[str, Any]:
     "The attributes of a low-level identifier, without our label."
     found = h5py.AttributeManager(h5py.HLObject(owner))
     return {key: found[key] for key in found if key != LABEL}
+
+
+def _check_filters(dataset: Any) -> None:
+    plist = dataset.get_create_plist()
+    for code, _, _, name in map(plist.get_filter, range(plist.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            raise ValueError(
+                f"it needs the HDF5 filter {code} {name.decode(errors='replace')!r}, which is not installed. "
+                "`import hdf5plugin` adds the common ones"
+            )
 
 
 def _unbacked(array: Hdf5Array, width: int) -> int:
@@ -265,7 +280,7 @@ class OtherArray(Hdf5Array):
     def _read_box(self, box: Box) -> np.ndarray:
         ndim = len(self.stored_shape)
         with self._reading():
-            return np.asarray(self.values[box[:ndim] or ...], self.dtype)[(..., *box[ndim:])]
+            return np.asarray(self.values[box[:ndim] or ...], self.dtype)[(slice(None),) * ndim + box[ndim:] or ...]
 
 
 class ExternalArray(Hdf5Array):
