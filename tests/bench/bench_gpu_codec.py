@@ -1,0 +1,85 @@
+"""gpu.dequantize and gpu.quantize for every named format and scheme, against a copy of as many bytes.
+
+Rates count bytes read and written. A scale for the whole tensor takes two passes over the input, and both count.
+`quantize` is the GPU's time with check=False. `checked quantize` is a default call, which also waits for the GPU.
+"""
+
+import numpy as np
+import torch
+from gpu_timing import copy_rate, cuda_seconds, gpu_seconds, wall_seconds
+from harness import report, save, wanted
+
+import float_lab as fl
+from float_lab import gpu
+
+SIZE = 1 << 20 if gpu.device().is_software else 1 << 27
+TORCH_TYPES = dict(fp16=torch.float16, bf16=torch.bfloat16, e4m3fn=torch.float8_e4m3fn, e5m2=torch.float8_e5m2)
+sample = np.random.default_rng(0).standard_normal(1 << 20, np.float32).clip(-5.9, 5.9)
+
+
+def repeated(x):
+    copies = SIZE // x.size
+    return gpu.tensor(x).broadcast_to((copies, *x.shape)).copy().reshape(-1, x.shape[1])
+
+
+def row(group, case, time, nbytes, target=None, torch_time=None):
+    peers = {"copy": nbytes / copy_rate()} | ({"torch": torch_time} if torch_time else {})
+    report(group, case, time, peers, against="copy", target=target, work=nbytes / 1e9, unit="GB/s")
+
+
+def torch_times(name):
+    if name not in TORCH_TYPES or not torch.cuda.is_available():
+        return None, None
+    wide = torch.randn(SIZE, device="cuda")
+    narrow = wide.to(TORCH_TYPES[name])
+    return cuda_seconds(lambda: wide.copy_(narrow)), cuda_seconds(lambda: narrow.copy_(wide))
+
+
+def measure(fmt, columns=4096, rounding=None):
+    usual = columns == 4096 and rounding is None
+    case = fmt.name + f", rows of {columns}" * (columns != 4096) + f", {rounding}" * bool(rounding)
+    groups = ("dequantize", "quantize", "checked quantize") if usual else ("dequantize, other", "quantize, other")
+    if not any(wanted(f"{group} {case}") for group in groups):
+        return
+    x = sample[: sample.size // columns * columns].reshape(-1, columns)
+    x = x if getattr(fmt, "signed", True) else np.abs(x)
+    t = repeated(x)
+    q = gpu.quantize(t, fmt, rounding, seed=0)
+    assert gpu.dequantize(q)[: len(x)].numpy().tobytes() == fl.quantize(x, fmt, rounding, seed=0).dequantize().tobytes()
+
+    once, (widening, narrowing) = t.nbytes + q.nbytes, torch_times(fmt.name if usual else "")
+    scaled = isinstance(fmt, fl.Scheme)
+    moved = once + t.nbytes * (scaled and (fmt.tensor_scale or fmt.block_size == "tensor"))
+    if rounding is None:
+        target = 0.9 if not scaled and fmt.bits in (8, 16) else 0.8
+        row(
+            groups[0],
+            case,
+            gpu_seconds(lambda: gpu.dequantize(q), repeats=3),
+            once,
+            target if usual else None,
+            widening,
+        )
+    time = gpu_seconds(lambda: gpu.quantize(t, fmt, rounding, seed=0, check=False), repeats=3)
+    row(groups[1], case, time, moved, 0.8 if usual else None, narrowing)
+    if usual:
+        row(groups[2], case, wall_seconds(lambda: gpu.quantize(t, fmt), repeats=3), moved)
+
+
+def small_calls():
+    t = gpu.tensor(sample[:128])
+    for name in ("bf16", "mxfp4"):
+        q = gpu.quantize(t, name)
+        report("small calls", f"dequantize 128 {name}", wall_seconds(gpu.dequantize, [(q,)]), {})
+        report("small calls", f"checked quantize 128 {name}", wall_seconds(gpu.quantize, [(t, name)]), {})
+
+
+for fmt in [*fl.list_formats(), fl.get_format("e5m7")]:
+    measure(fmt)
+for name, columns in [("int4", 1000), ("mxfp4", 1001), ("fp8_row", 11008), ("fp8_block", 576)]:
+    measure(fl.get_format(name), columns)
+for name, rounding in [("bf16", "stochastic"), ("nvfp4", "stochastic"), ("e4m3fn", "toward_zero")]:
+    measure(fl.get_format(name), rounding=rounding)
+if wanted("small calls"):
+    small_calls()
+save("gpu_codec", gpu.device().name)
