@@ -40,6 +40,7 @@ bench: tools ## Time everything beside its peers; SAVE=folder records the result
 export: $(DEV) ## Write float_lab/ from the notebooks, and clean them for a commit
 	$(BIN)/nbdev-export
 	$(BIN)/nbdev-clean
+	find nbs -name '*.ipynb' -not -path '*/.*' | xargs $(BIN)/python nbs/_site/shrink_plots.py
 
 tools: $(DEV)
 	.ci/system-tools

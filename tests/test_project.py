@@ -1,0 +1,109 @@
+"""The shape of the package: which way imports run, what importing costs, and that it installs."""
+
+import ast
+import graphlib
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import float_lab as fl
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["core", "formats", "quant", "hdf5", "files", "gpu", "tools"]
+MODULES = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.glob("float_lab/*/**/[!_]*.py")}
+
+
+def imports(module, nodes):
+    """The modules that these statements name."""
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+
+
+def test_imports_run_one_way():
+    graph = {
+        name: set(imports(name, ast.parse(path.read_text()).body)) & MODULES.keys() for name, path in MODULES.items()
+    }
+    assert "float_lab.core.format" in graph["float_lab.quant.layout"]
+    graphlib.TopologicalSorter(graph).prepare()
+    for name, needs in graph.items():
+        layer, used = name.split(".")[1], {need.split(".")[1] for need in needs}
+        assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), name
+        if layer == "gpu" and name != "float_lab.gpu.loading":
+            assert not used & {"hdf5", "files"}, name
+
+
+def test_the_package_needs_no_development_tool_or_peer():
+    for name, path in MODULES.items():
+        used = {module.split(".")[0] for module in imports(name, ast.walk(ast.parse(path.read_text())))}
+        assert not used & {"nbdev", "fastcore", "pytest", "torch", "gfloat", "onnxruntime"}, name
+
+
+def test_importing_loads_no_heavy_library():
+    code = "import sys, float_lab as fl; from float_lab import gpu; fl.get_format('mxfp4'); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    assert not set(loaded.split()) & {"numba", "wgpu", "h5py", "matplotlib"}
+
+
+def test_every_public_name_exists_and_is_documented():
+    for package in (fl, fl.gpu):
+        for name in package.__all__:
+            assert getattr(package, name).__doc__, name
+
+
+def test_mangled_format_names_give_a_format_or_a_clear_error():
+    rng = np.random.default_rng(0)
+    names = [text for f in fl.list_formats() for text in (f.name, f.spec)] + ["binary8p4ue", "int4_asym_block64_bf16"]
+    pieces = [*"0123456789embuf_-: .\0\n٣²", "99999999999", "fn", "block", "row", ":global", "_nozero", "int"]
+    found = 0
+    for _ in range(3000):
+        name = str(rng.choice(names))
+        for _ in range(rng.integers(1, 4)):
+            at = rng.integers(len(name) + 1)
+            name = name[:at] + pieces[rng.integers(len(pieces))] * rng.integers(2) + name[at + rng.integers(3) :]
+        try:
+            f = fl.get_format(name)
+        except ValueError as error:
+            assert str(error).isprintable() and "invalid literal" not in str(error), name
+            continue
+        found += 1
+        assert fl.get_format(f.spec) == f and fl.round_to(np.ones(3), f).shape == (3,), name
+    assert found > 200
+
+
+def test_the_readme_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples, names = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S), {}
+    exec("\n".join(examples), names)
+    assert np.allclose(names["y"], names["x"] @ fl.load("model.h5")["w"].dequantize().T, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
+    clean = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+
+    def run(*command):
+        return subprocess.run(command, cwd=tmp_path, env=clean, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    run(sys.executable, "-m", "venv", "env")
+    target = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run("env/bin/pip", "wheel", "--no-deps", target)
+        target = next(tmp_path.glob("*.whl"))
+    run("env/bin/pip", "install", target)
+    assert "nbdev" not in run("env/bin/pip", "list")
+    assert "5. Plot" in run("env/bin/float-lab", "demo")
+    x = np.random.default_rng(0).normal(size=(64, 64))
+    np.savez(tmp_path / "in.npz", w=x)
+    run("env/bin/float-lab", "convert", "in.npz", "out.h5", "--format", "mxfp8")
+    assert np.array_equal(fl.load(tmp_path / "out.h5")["w"], fl.round_to(x, "mxfp8"))
