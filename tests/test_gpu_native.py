@@ -52,12 +52,10 @@ def test_unchecked_shader_bind_group_and_dispatch(raw):
 def test_mapping_both_ways(raw):
     up, down = (raw.create_buffer(size=8, usage=usage) for usage in ("MAP_WRITE|COPY_SRC", "MAP_READ|COPY_DST"))
     for turn in range(2):
-        native.start_mapping(up)
-        native.mapped(raw, up, None)[:] = np.arange(8) + turn
+        native.Mapping(up).bytes()[:] = np.arange(8) + turn
         native.unmap(up)
         submission = native.submit(raw, native.encode(raw, [native.Copy(up, 0, down, 0, 8)]))
-        native.start_mapping(down)
-        assert native.mapped(raw, down, submission).tolist() == list(range(turn, turn + 8))
+        assert native.Mapping(down, submission).bytes().tolist() == list(range(turn, turn + 8))
         native.unmap(down)
 
 

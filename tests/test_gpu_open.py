@@ -133,6 +133,15 @@ def test_misuse_raises_and_leaves_the_device_working(use, error, message):
     assert_same(gpu.tensor(A) + 1, A + 1)
 
 
+@pytest.mark.parametrize("count", [3, 8])
+def test_an_own_expression_sees_single_values_under_any_names(count):
+    x = A.ravel()[10 : 10 + count]
+    assert_same(
+        gpu.elementwise("max(item, 0.0) + length(result) * rest // note", item=x, result=x, rest=2),
+        x.clip(0) + 2 * abs(x),
+    )
+
+
 def test_own_kernel_on_views_with_numbers_and_helpers(gpu_mode):
     a, x = random_view(np.random.default_rng(1), (5, 9))
     shifted = gpu.kernel(
@@ -254,6 +263,6 @@ def test_the_adapter_report():
     verdicts = {conversion.name: conversion.verdict for conversion in chosen.conversions}
     assert verdicts["int8 to float32"] == "exact"
     nans = np.arange(0x7C01, 0x8000, dtype=np.uint32)
-    unpacked = gpu.elementwise("T(unpack2x16float(bitcast<u32>(x.x)).x)", x=np.repeat(nans, 4).view("f4")).numpy()
-    kept = np.array_equal(unpacked.view(np.uint32)[::4], nans << 13 | 0x7F800000)
+    unpacked = gpu.elementwise("unpack2x16float(bitcast<u32>(x)).x", x=nans.view("f4")).numpy()
+    kept = np.array_equal(unpacked.view(np.uint32), nans << 13 | 0x7F800000)
     assert (verdicts["fp16 NaN payloads"] == "exact") == kept

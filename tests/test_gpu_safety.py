@@ -224,6 +224,9 @@ def test_raw_kernels_are_checked(gpu_mode):
         copy(1, [out.buffer, out.buffer])
     with pytest.raises(ValueError, match="takes 2 arrays"):
         copy(1, [out.buffer])
+    with pytest.raises(TypeError, match="integer"):
+        copy(1.5, [gpu.tensor(1).buffer, out.buffer])
+    assert float(out + 1) == 4
 
 
 def test_memory_stays_flat_over_10000_mixed_ops():

@@ -102,6 +102,9 @@ def test_indexing(index):
         (lambda t: t + "1", TypeError, "text"),
         (lambda t: t - None, TypeError, "real numbers"),
         (bool, ValueError, "ambiguous"),
+        (lambda t: np.add(t, 1, out=t), TypeError, "immutable"),
+        (lambda t: gpu.Tensor(t.buffer, (30, 30)), ValueError, "outside a 24-byte buffer"),
+        (lambda t: gpu.Tensor.empty((-2, -2)), ValueError, "negative"),
     ],
 )
 def test_misuse_names_the_cause(use, error, message):
@@ -154,6 +157,11 @@ def test_operators_with_numbers_arrays_and_lists():
     assert_same(x * -np.inf, a * -np.inf)
     assert float(x[1, 1]) == 8 and not gpu.tensor(0) and [row.shape for row in x] == [(2,), (2,)]
     assert_same(pickle.loads(pickle.dumps(x.T)), a.T)
+    assert_same(a[0] @ x, a[0] @ a)
+    assert np.sum(x) == 15 and (x != 2).sum() == 3 and (x == x.T).sum() == 2 and x != "x"
+    same = a
+    a += x
+    assert a is same and a[1, 1] == 16
 
 
 @pytest.mark.parametrize("name", ["tf32", "mxfp4", "nvfp4"])

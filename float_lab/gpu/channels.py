@@ -19,7 +19,7 @@ def _interleave(sources: list[Any]) -> Tensor:
         found = ", ".join(f"{name} has {source.shape}" for name, source in given.items())
         raise ValueError(f"mixin takes one to four tensors of the same shape; {found or 'none was given'}")
     # The last axis of 4 is exactly one vector of the element-wise kernel.
-    expression = f"T({', '.join(f'{name}.x' if name in given else '0.0' for name in 'rgba')})"
+    expression = f"vec4<f32>({', '.join(name if name in given else '0.0' for name in 'rgba')})[lane_]"
     texels = Tensor.empty((*shapes.pop(), 4))
     texels.buffer.is_rgba = True
     return apply(expression, {name: source[..., None] for name, source in given.items()}, out=texels)

@@ -160,6 +160,6 @@ def kernel(
 
 
 def elementwise(expression: str, /, **operands: Any) -> Tensor:
-    "A WGSL expression of the broadcast operands, in one pass. Each has the type `T`, which is `f32` or `vec4<f32>`."
+    "A WGSL expression for each element of the broadcast operands, in one pass. It sees each as an `f32`."
     _check_names(*operands)
     return apply(expression, operands)

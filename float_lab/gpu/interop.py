@@ -111,7 +111,7 @@ def from_texture(texture: wgpu.GPUTexture) -> Tensor:
     texels.copy(buffer, to_texture=False)
     if texels.bytes == 1:
         words = Tensor(buffer, (buffer.nbytes // 4, 1)).broadcast_to((buffer.nbytes // 4, 4))
-        buffer = apply(f"unpack4x8unorm(bitcast<u32>(x.x)).{texels.order}", {"x": words}).buffer
+        buffer = apply(f"unpack4x8unorm(bitcast<u32>(x)).{texels.order}[lane_]", {"x": words}).buffer
     elif texels.bytes == 2:
         buffer = PackedTensor(Layout(texels.padded, get_format("fp16")), {"codes": buffer}).buffer
     return Tensor(buffer, texels.padded)[:, : texture.width]
@@ -134,8 +134,8 @@ def to_texture(
     apply("x", {"x": source}, out=padded[:, : texture.width])
     if texels.bytes == 1:
         lanes = {name: padded.reshape(-1, 4)[:, i] for i, name in enumerate("rgba")}
-        codes = [f"(U(round(saturate({name}) * 255.0)) << U({8 * i}u))" for i, name in enumerate(texels.order)]
-        buffer = apply(f"bitcast<T>({' | '.join(codes)})", lanes).buffer
+        codes = [f"(u32(round(saturate({name}) * 255.0)) << {8 * i}u)" for i, name in enumerate(texels.order)]
+        buffer = apply(f"bitcast<f32>({' | '.join(codes)})", lanes).buffer
     else:
         buffer = padded.buffer if texels.bytes == 4 else gpu.quantize(padded, "fp16", saturate=True).parts["codes"]
     texels.copy(buffer, to_texture=True)

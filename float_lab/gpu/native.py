@@ -4,11 +4,13 @@
 
 # %% auto #0
 __all__ = ['libf', 'unchecked_shader', 'bind_group', 'device_of', 'Dispatch', 'Copy', 'encode', 'is_valid', 'write', 'submit',
-           'wait', 'start_mapping', 'mapped', 'unmap']
+           'wait', 'Mapping', 'unmap']
 
 # %% ../../nbs/gpu/00_native.ipynb #e3b0cdcb
 from collections.abc import Sequence
+from itertools import count
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import wgpu
@@ -127,30 +129,34 @@ def wait(device: Any, submission: int | None = None) -> None:
     libf.wgpuDevicePoll(device._internal, True, ffi.NULL if submission is None else [submission])
 
 # %% ../../nbs/gpu/00_native.ipynb #1020902e
-_map_results: dict[int, int] = {}
+class Mapping:
+    "A request to map `buffer` once the GPU has finished `submission`, or else all work so far."
+
+    def __init__(self, buffer: Any, submission: int | None = None) -> None:
+        self.buffer, self.submission, self.status = buffer, submission, 0
+        _requests[number := next(_numbers)] = self
+        mode = lib.WGPUMapMode_Read if buffer.usage & wgpu.BufferUsage.MAP_READ else lib.WGPUMapMode_Write
+        callback = (ffi.NULL, lib.WGPUCallbackMode_AllowProcessEvents, _on_mapped, ffi.cast("void *", number), ffi.NULL)
+        libf.wgpuBufferMapAsync(buffer._internal, mode, 0, buffer.size, callback)
+
+    def bytes(self) -> np.ndarray:
+        "Wait for the buffer's bytes. They are valid until `unmap`."
+        while not self.status:
+            wait(self.buffer._device, self.submission)
+        if self.status != lib.WGPUMapAsyncStatus_Success:
+            raise RuntimeError("could not map a GPU buffer: the device was lost or is out of memory")
+        pointer = libf.wgpuBufferGetMappedRange(self.buffer._internal, 0, self.buffer.size)
+        return np.frombuffer(ffi.buffer(pointer, self.buffer.size), np.uint8)
+
+
+_requests: WeakValueDictionary[int, Mapping] = WeakValueDictionary()
+_numbers = count()
 
 
 @ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")
-def _on_mapped(status: int, message: Any, buffer: Any, unused: Any) -> None:
-    _map_results[int(ffi.cast("uintptr_t", buffer))] = status
-
-
-def start_mapping(buffer: Any) -> None:
-    "Ask for `buffer` to be mapped when the GPU has finished with it."
-    mode = lib.WGPUMapMode_Read if buffer.usage & wgpu.BufferUsage.MAP_READ else lib.WGPUMapMode_Write
-    callback = (ffi.NULL, lib.WGPUCallbackMode_AllowProcessEvents, _on_mapped, buffer._internal, ffi.NULL)
-    _map_results.pop(int(ffi.cast("uintptr_t", buffer._internal)), None)
-    libf.wgpuBufferMapAsync(buffer._internal, mode, 0, buffer.size, callback)
-
-
-def mapped(device: Any, buffer: Any, submission: int | None) -> np.ndarray:
-    "Wait for `start_mapping`, which followed `submission`, and return the bytes. They are valid until `unmap`."
-    key = int(ffi.cast("uintptr_t", buffer._internal))
-    while key not in _map_results:
-        wait(device, submission)
-    if _map_results.pop(key) != lib.WGPUMapAsyncStatus_Success:
-        raise RuntimeError("could not map a GPU buffer: the device was lost or is out of memory")
-    return np.frombuffer(ffi.buffer(libf.wgpuBufferGetMappedRange(buffer._internal, 0, buffer.size), buffer.size), "u1")
+def _on_mapped(status: int, message: Any, number: Any, unused: Any) -> None:
+    if request := _requests.get(int(ffi.cast("uintptr_t", number))):
+        request.status = status
 
 
 def unmap(buffer: Any) -> None:

@@ -238,5 +238,8 @@ class Replay:
 
 
 def record(function: Callable[..., Any], *examples: Any) -> Replay:
-    "Run `function` once on tensors like `examples`, and return a callable that repeats its GPU work on new inputs."
+    """Run `function` once on tensors like `examples`, and return a callable that repeats its GPU work on new inputs.
+
+    Numbers, arrays and random seeds that `function` gets from anywhere but its arguments keep their recorded values.
+    """
     return Replay(function, examples)

@@ -18,6 +18,7 @@ import wgpu
 from . import native
 from .pool import Binding, Buffer, Window
 from .runtime import MAX_PARAMS, Device, device
+from .strides import as_shape
 
 # %% ../../nbs/gpu/03_runner.ipynb #bd803423
 def _params_format(params: Mapping[str, str]) -> str:
@@ -99,7 +100,7 @@ class Kernel:
         params: Sequence[float] = (),  # in order; a vector takes one value for each lane
     ) -> None:
         "Queue a run."
-        grid: Any = (*groups, 1, 1)[:3] if isinstance(groups, (tuple, list)) else (groups, 1, 1)
+        grid: Any = (groups, 1, 1) if type(groups) is int else (*as_shape(groups), 1, 1)[:3]
         if 0 in grid:
             return
         try:

@@ -23,8 +23,11 @@ def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+@lru_cache(4096)
 def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     "The lowest position that a view touches and the one past its highest, relative to its offset."
+    if min(shape, default=0) < 0:
+        raise ValueError(f"shape {shape} has a negative length")
     if 0 in shape:
         return 0, 0
     steps = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
@@ -93,7 +96,7 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
 
 def as_shape(lengths: Any) -> Shape:
     "A tuple of ints from one integer or several."
-    return (int(lengths),) if isinstance(lengths, (int, np.integer)) else tuple(map(operator.index, lengths))
+    return tuple(map(operator.index, lengths)) if hasattr(lengths, "__iter__") else (operator.index(lengths),)
 
 
 @lru_cache(4096)

@@ -8,11 +8,10 @@ __all__ = ['Tensor', 'PackedTensor', 'tensor', 'operand', 'pieces']
 # %% ../../nbs/gpu/06_tensors.ipynb #96c3be54
 import math
 from collections.abc import Iterator, Mapping
-from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from .operators import Operators, ops
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .. import gpu
@@ -26,31 +25,28 @@ from ..quant.layout import Layout
 if TYPE_CHECKING:
     from float_lab.quant.quantized import Quantized
 
-
-@cache
-def _op(name: str) -> Any:
-    "A module of ops. They build on this one, so operators import them when called."
-    return import_module(f"float_lab.gpu.{name}")
-
 # %% ../../nbs/gpu/06_tensors.ipynb #037bd7ef
-class Tensor:
+class Tensor(Operators):
     "A strided view of float32 values on the GPU. `gpu.tensor` makes one, and every op returns one."
 
     __slots__ = ("__weakref__", "_place", "shape")
-    __array_ufunc__ = None  # makes `array + tensor` come here, rather than download the tensor
     dtype = np.dtype(np.float32)
 
     def __init__(self, buffer: Buffer, shape: Shape, strides: Shape | None = None, offset: int = 0) -> None:
+        strides = dense_strides(shape) if strides is None else strides
+        low, high = reach(shape, strides)
+        if offset + low < 0 or 4 * (offset + high) > buffer.nbytes + 15:
+            raise ValueError(
+                f"shape {shape} with strides {strides} at {offset} is outside a {buffer.nbytes}-byte buffer"
+            )
         self.shape = shape
-        # One field, so that `free` and `mixin` replace it in one step under other threads.
-        self._place: Any = (buffer, dense_strides(shape) if strides is None else strides, offset)
+        self._place: Any = (buffer, strides, offset)  # one field, so that `free` and `mixin` change it in one step
 
     @staticmethod
     def empty(shape: Shape) -> "Tensor":
         "A dense tensor of arbitrary values, for a kernel to fill."
-        if shape and min(shape) < 0:
-            raise ValueError(f"shape {shape} has a negative length")
-        return Tensor(device().allocate(4 * math.prod(shape)), shape)
+        shape = shape if type(shape) is tuple else as_shape(shape)
+        return Tensor(device().allocate(4 * reach(shape, dense_strides(shape))[1]), shape)
 
     @property
     def place(self) -> tuple[Buffer, Shape, int]:
@@ -107,8 +103,7 @@ class Tensor:
     def broadcast_to(self, shape: Any) -> "Tensor":
         "The view that repeats the values to fill `shape`."
         buffer, strides, offset = self.place
-        if min(shape := as_shape(shape), default=0) < 0:
-            raise ValueError(f"shape {shape} has a negative length")
+        shape = as_shape(shape)
         return Tensor(buffer, shape, broadcast(self.shape, strides, shape), offset)
 
     def __getitem__(self, index: Any) -> "Tensor":
@@ -118,7 +113,7 @@ class Tensor:
 
     def copy(self) -> "Tensor":
         "A dense tensor with a buffer of its own."
-        return _op("kernels.elementwise").apply("x", {"x": self})
+        return ops("kernels.elementwise").apply("x", {"x": self})
 
     def dense(self) -> "Tensor":
         "This view if it is contiguous and starts on a whole `vec4`, or else a copy."
@@ -134,7 +129,7 @@ class Tensor:
 
     def unpack(self, channel: int | str = 0) -> "Tensor":
         "The same values in one channel (0 to 3, or a letter of RGBA) of new texels, with zeros in the others."
-        return _op("channels").unpack(self, channel)
+        return ops("channels").unpack(self, channel)
 
     def pack(self) -> "Tensor":
         "The same values, dense again."
@@ -143,11 +138,11 @@ class Tensor:
     @property
     def channel(self) -> int | None:
         "The channel that `unpack` or `gpu.mixin` has put this tensor in, if any."
-        return _op("channels").channel_of(self)
+        return ops("channels").channel_of(self)
 
     def rgba(self) -> "Tensor":
         "The whole texels of a tensor in a channel: a view with a last axis of 4."
-        return _op("channels").rgba(self)
+        return ops("channels").rgba(self)
 
     def free(self) -> None:
         "Let go of the memory now. Other views of it stay valid, and any use of this one raises."
@@ -199,39 +194,10 @@ class Tensor:
         return tensor, (self.numpy(),)
 
     def __repr__(self) -> str:
-        return _op("describe").tensor_text(self)
+        return ops("describe").tensor_text(self)
 
     def _repr_html_(self) -> str:
-        return _op("describe").tensor_html(self)
-
-    def __add__(self, other: Any) -> "Tensor":
-        return _op("kernels.elementwise").apply("x + y", {"x": self, "y": other})
-
-    def __sub__(self, other: Any) -> "Tensor":
-        return _op("kernels.elementwise").apply("x - y", {"x": self, "y": other})
-
-    def __rsub__(self, other: Any) -> "Tensor":
-        return _op("kernels.elementwise").apply("y - x", {"x": self, "y": other})
-
-    def __mul__(self, other: Any) -> "Tensor":
-        return _op("kernels.elementwise").apply("x * y", {"x": self, "y": other})
-
-    def __truediv__(self, other: Any) -> "Tensor":
-        return _op("kernels.elementwise").apply("x / y", {"x": self, "y": other})
-
-    def __rtruediv__(self, other: Any) -> "Tensor":
-        return _op("kernels.elementwise").apply("y / x", {"x": self, "y": other})
-
-    def __neg__(self) -> "Tensor":
-        return _op("kernels.elementwise").apply("-x", {"x": self})
-
-    def __matmul__(self, other: Any) -> "Tensor":
-        return _op("kernels.sgemm").matmul(self, other)
-
-    def __rmatmul__(self, other: Any) -> "Tensor":
-        return _op("kernels.sgemm").matmul(other, self)
-
-    __radd__, __rmul__ = __add__, __mul__
+        return ops("describe").tensor_html(self)
 
 # %% ../../nbs/gpu/06_tensors.ipynb #55ac005f
 class PackedTensor(Tensor):

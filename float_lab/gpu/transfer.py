@@ -34,9 +34,8 @@ class _Staging:
 
     def __init__(self, target: Device, usage: int, size: int) -> None:
         self.device, self.kind, self.raw = target, (usage, size), target.create_buffer(size, usage)
-        self.submission: int | None = None
         if usage == _UP:
-            native.start_mapping(self.raw)
+            self.mapping = native.Mapping(self.raw)
 
     @classmethod
     def take(cls, target: Device, usage: int, nbytes: int) -> "_Staging":
@@ -55,11 +54,7 @@ class _Staging:
     def send(self, copy: native.Copy) -> None:
         with self.device.lock:
             self.device.enqueue(copy)
-            self.submission = self.device.flush()
-            native.start_mapping(self.raw)
-
-    def bytes(self) -> np.ndarray:
-        return native.mapped(self.device.wgpu, self.raw, self.submission)
+            self.mapping = native.Mapping(self.raw, self.device.flush())
 
 
 def _span(nbytes: int) -> int:
@@ -94,7 +89,7 @@ def upload_with(
     for start in range(0, nbytes, step):
         size = min(step, nbytes - start)
         staging = _Staging.take(target, _UP, size)
-        view = staging.bytes()
+        view = staging.mapping.bytes()
         map_spans(lambda a, b: fill(view[a:b], start + a), size, span)  # noqa: B023
         native.unmap(staging.raw)
         staging.send(native.Copy(staging.raw, 0, buffer.raw, start, _whole_words(size)))
@@ -134,7 +129,7 @@ def _read(buffer: Buffer, nbytes: int, start: int = 0, out: np.ndarray | None = 
 
     def drain() -> None:
         staging, part = waiting.popleft()
-        view = staging.bytes()
+        view = staging.mapping.bytes()
         map_spans(lambda a, b: np.copyto(part[a:b], view[a:b]), part.size, _span(part.size))
         native.unmap(staging.raw)
         staging.give_back()

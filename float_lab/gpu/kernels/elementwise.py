@@ -48,19 +48,17 @@ def _choose_walk(shape: Shape, strides: Sequence[Shape], offsets: Shape, may_ove
     return Walk(len(shape), lanes, aligned if lanes == 4 else (False,) * len(strides), next(across, None))
 
 # %% ../../../nbs/gpu/kernels/00_elementwise.ipynb #22e1590e
-_SOURCE = """
-alias T = {value};
-alias U = {bits};
-fn is_nan(x: T) -> {flags} {{ return (bitcast<U>(x) & U(0x7fffffffu)) > U(0x7f800000u); }}
-fn maximum(a: T, b: T) -> T {{ return select(select(max(a, b), b, is_nan(b)), a, is_nan(a)); }}
-fn minimum(a: T, b: T) -> T {{ return select(select(min(a, b), b, is_nan(b)), a, is_nan(a)); }}
+_SOURCE = """fn evaluate({arguments}) -> f32 {{ return {expression}
+    ; }}
+fn is_nan(x: f32) -> bool {{ return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }}
+fn maximum(a: f32, b: f32) -> f32 {{ return select(select(max(a, b), b, is_nan(b)), a, is_nan(a)); }}
+fn minimum(a: f32, b: f32) -> f32 {{ return select(select(min(a, b), b, is_nan(b)), a, is_nan(a)); }}
 
 fn visit(item: u32) {{
     if (item >= params.items) {{ return; }}
     var rest = item;
     {locate}
     {load}
-    let result: T = {expression};
     {store}
 }}
 
@@ -96,25 +94,24 @@ def _places(name: str, walk: Walk, vector: bool) -> tuple[str, list[str]]:
 
 @cache
 def _kernel(expression: str, arrays: tuple[str, ...], scalars: tuple[str, ...], walk: Walk) -> Kernel:
-    load = [f"let {name} = T(params.{name}_value);" for name in scalars]
     params = {"items": "u32", "tiled_length": "i32"} | {f"count{axis}": "u32" for axis in range(walk.ndim)}
-    types = {}
+    types, load = {}, []
     for name, vector in zip((*arrays, "out"), walk.vectors, strict=True):
         position, elements = _places(name, walk, vector)
-        load += [position] if name == "out" else [position, f"let {name} = T({', '.join(elements)});"]
+        load += [position] if name == "out" else [position, f"let {name}_values = vec4({', '.join(elements)});"]
         params |= {f"{name}_{field}": "i32" for field in ("offset", "lane", *(f"step{a}" for a in range(walk.ndim)))}
         types[f"{name}_data"] = "vec4<f32>" if vector else "f32"
-    store = [f"{place} = result{f'[{lane}]' if len(elements) > 1 else ''};" for lane, place in enumerate(elements)]
-    value, bits, flags = (f"vec4<{kind}>" if walk.lanes == 4 else kind for kind in ("f32", "u32", "bool"))
+    given = "".join([*(f"params.{name}_value, " for name in scalars), *(f"{name}_values[#], " for name in arrays)])
+    results = [f"evaluate({given}#)".replace("#", str(lane)) for lane in range(walk.lanes)]
+    if walk.vectors[-1]:
+        results = ["vec4(\n        " + ",\n        ".join(results) + ")"]
     lines = "\n    ".join
     source = _SOURCE.format(
-        value=value,
-        bits=bits,
-        flags=flags,
+        arguments="".join(f"{name}: f32, " for name in (*scalars, *arrays)) + "lane_: u32",
+        expression=expression,
         locate=lines(_locate(walk)),
         load=lines(load),
-        expression=expression,
-        store=lines(store),
+        store=lines(f"{place} = {result};" for place, result in zip(elements, results, strict=True)),
         threads=THREADS,
         per_group=THREADS * 4 // walk.lanes,
         visits=lines(f"visit(first + {turn * THREADS}u);" for turn in range(4 // walk.lanes)),
