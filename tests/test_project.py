@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import itertools
 import os
 import re
 import subprocess
@@ -107,3 +108,10 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
     np.savez(tmp_path / "in.npz", w=x)
     run("env/bin/float-lab", "convert", "in.npz", "out.h5", "--format", "mxfp8")
     assert np.array_equal(fl.load(tmp_path / "out.h5")["w"], fl.round_to(x, "mxfp8"))
+
+
+def test_no_spec_is_an_alias_of_another_format():
+    # Files name their formats by spec.
+    for e, m, specials, signed in itertools.product(range(2, 9), range(8), ("ieee", "fn", "none"), (True, False)):
+        f = fl.Format(e, m, specials=specials, signed=signed)
+        assert fl.get_format(f.spec) == f

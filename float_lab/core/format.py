@@ -170,7 +170,8 @@ class Format:
     def spec(self) -> str:
         "The layout as a short name that `get_format` reads back, such as `e5m7` or `ue5m3b15fn`."
         widths = (self.exponent_bits, self.mantissa_bits)
-        plain = self.specials == "ieee" and self.bias == _ieee_bias(widths[0]) and widths not in _OCP_WIDTHS
+        plain = self.signed and self.specials == "ieee" and self.bias == _ieee_bias(widths[0])
+        plain = plain and widths not in _OCP_WIDTHS
         details = "" if plain else f"b{self.bias}" + ("" if self.specials == "ieee" else self.specials)
         return "u" * (not self.signed) + "e{}m{}".format(*widths) + details + "_nozero" * (not self.subnormals)
 
