@@ -58,7 +58,7 @@ def _safe(text: str) -> str:
 
 
 def _cell(tag: str, text: str, side: str = "left") -> str:
-    return f'<{tag} style="text-align:{side}">{_safe(text)}</{tag}>'
+    return f'<{tag} style="text-align:{side};padding:2px 8px;line-height:1.4">{_safe(text)}</{tag}>'
 
 # %% ../../nbs/tools/02_display.ipynb #8b2217a9
 FIELD_COLORS = {

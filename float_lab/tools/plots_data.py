@@ -47,9 +47,9 @@ def plot_histogram(
         counts += [np.histogram(np.log2(size[fate == i]), bins, powers)[0] for i in range(len(_FATES))]
 
     ax = styled_axes(ax)
-    if isinstance(f, Format):
-        low, high = _mark_range(ax, f, low, high)
     log_axis(ax, "x", low, high)
+    if isinstance(f, Format):
+        _mark_range(ax, f, low, high)
     log_axis(ax, "y", 0.8, 3 * counts.sum(0).max())
     ax.set(xlabel="magnitude", ylabel="values")
     edges, tops = np.exp2(np.linspace(*powers, bins + 1).clip(max=1023.99)), counts[::-1].cumsum(0)[::-1]
@@ -86,15 +86,16 @@ def _fates(values: np.ndarray, f: Format | Scheme) -> Iterator[tuple[np.ndarray,
         yield size, np.select([lost, result == 0, result < normal], [3, 2, 1])
 
 
-def _mark_range(ax: Axes, f: Format, low: float, high: float) -> tuple[float, float]:
-    "Shade the range of `f`, and widen `low` and `high` to take in those of its ends that are near."
-    ax.axvspan(f.smallest_subnormal, f.max, color=COLORS[0], alpha=0.08, lw=0, label=plain(f"range of {f.name}"))
+def _mark_range(ax: Axes, f: Format, low: float, high: float) -> None:
+    "Shade the range of `f`, and widen the axis to take in an end of it that is near the data."
+    ends, label = [f.smallest_subnormal, f.max], plain(f"range of {f.name}")
+    ax.fill_between(ends, 0, 1, transform=ax.get_xaxis_transform(), color=COLORS[0], alpha=0.08, lw=0, label=label)
     for end, side in (f.smallest_subnormal, "left"), (f.max, "right"):
         if np.log2(low) - 20 < np.log2(end) < np.log2(high) + 20:
             low, high = min(low, end), max(high, end)
             ax.axvline(end, color=COLORS[-1], linewidth=0.8)
             ax.text(end, 0.99, f" {number_text(end)} ", transform=ax.get_xaxis_transform(), ha=side, va="top", size=8.5)
-    return low, high
+    log_axis(ax, "x", low, high)
 
 # %% ../../nbs/tools/04_plots_data.ipynb #a82012fa
 def plot_blocks(

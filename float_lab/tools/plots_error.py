@@ -59,7 +59,10 @@ def _label_points(ax: Axes, names: list[str], points: np.ndarray) -> None:
     taken = [Bbox.from_bounds(x - 3, y - 3, 6, 6) for x, y in places]
     for name, point, (x, y) in zip(names, points, places, strict=True):
         width = 5.4 * len(name)
-        for step, up, side in itertools.product(range(12), (1, -1), (1, -1)):
+        # A name beyond a close neighbour would be taken for the neighbour's.
+        close = places[np.abs(places - (x, y)).max(axis=1) < 6, 0]
+        sides = [side for side in (1, -1) if not np.any(side * (close - x) > 1)] or [1, -1]
+        for step, up, side in itertools.product(range(12), (1, -1), sides):
             dx, dy = side * (7 + 3 * step), 7 * step * up
             box = Bbox.from_bounds(x + dx - width * (side < 0), y + dy - 4.5, width, 9)
             if all(frame.contains(*corner) for corner in box.get_points()) and not box.count_overlaps(taken):

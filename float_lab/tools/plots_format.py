@@ -134,9 +134,8 @@ def _values(f: Format, high: float, log: bool) -> np.ndarray:
     if count <= 4096:
         values = decode(np.arange(count), f)
     else:
-        points = (
-            np.exp2(np.linspace(*np.log2([f.smallest_subnormal, high]), 2048)) if log else np.linspace(0, high, 2048)
-        )
+        powers = np.linspace(math.log2(f.smallest_subnormal), math.log2(high), 2048)
+        points = np.exp2(powers) if log else np.linspace(0, high, 2048)
         values = np.unique(round_to(points.clip(f.min), f, saturate=True))
     return values[(values <= high) & ((values > 0) | (not log))].astype(np.float64)
 
@@ -166,7 +165,7 @@ def _draw_curves(
 ) -> Axes:
     ax = styled_axes(ax)
     # Curves from an earlier call stay in view.
-    points = np.hstack([*curves, *(line.get_xydata().T for line in ax.lines if line.get_gid() == "curve")])
+    points = np.hstack([*curves, *(np.array(line.get_data()) for line in ax.lines if line.get_gid() == "curve")])
     for axis, values in zip("xy", points, strict=True):
         log_axis(ax, axis, values.min(), values.max())
     for i, (f, (x, y)) in enumerate(zip(formats, curves, strict=True)):
@@ -174,7 +173,7 @@ def _draw_curves(
         width = 0.9 + 1.3 * (len(formats) - 1 - i) / len(formats)
         ax.plot(x, y, linewidth=width, marker="o", markersize=5, markevery=[-1], label=plain(f.name), gid="curve")
     ax.set(xlabel="magnitude", ylabel=label)
-    legend_above(ax)
+    legend_above(ax, {str(line.get_label()): line for line in ax.lines if line.get_gid() == "curve"})
     return ax
 
 # %% ../../nbs/tools/03_plots_format.ipynb #45600606

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import matplotlib.pyplot as plt
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.ticker import Locator, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from ..core.settings import settings
 
@@ -53,7 +53,7 @@ def legend_above(ax: Axes, entries: Mapping[str, Artist] | None = None) -> None:
     "A legend above `ax`, where it covers nothing; by default of all that has a label."
     handles, labels = ax.get_legend_handles_labels() if entries is None else ([*entries.values()], [*entries])
     letters = 11 * ax.bbox.width / ax.figure.dpi  # about how many fit across the axes
-    columns = max(1, int(letters * len(labels) / sum(len(label) + 3 for label in labels)))
+    columns = max(1, int(letters * len(labels) / sum((len(label) + 3 for label in labels), 1)))
     ax.legend(
         handles, labels, loc="lower left", bbox_to_anchor=(0, 1), ncols=columns,
         frameon=False, fontsize=9, borderaxespad=0.1, handlelength=1.3, handletextpad=0.5, columnspacing=1.2,
@@ -64,15 +64,16 @@ def log_axis(ax: Axes, axis: str, low: float, high: float) -> None:
     'Make the "x" or "y" axis logarithmic, and show `low` to `high` with a margin.'
     margin = 2 ** max(0.03 * (math.log2(high) - math.log2(low)), 0.3)
     limits = max(float(low) / margin, math.ulp(0)), min(float(high) * margin, sys.float_info.max / 2)
-    ax.set(**{f"{axis}lim": limits})
+    ax.set(**{f"{axis}lim": (1, 10)})  # stops the change of scale from fitting the axis to the data
     ax.set(**{f"{axis}scale": "log"})
+    ax.set(**{f"{axis}lim": limits})
     ticks = ax.xaxis if axis == "x" else ax.yaxis
     ticks.set_major_locator(_Decades())
     ticks.set_major_formatter(lambda x, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{x:.4g}".replace("0.0001", "1e-4")))
     ticks.set_minor_locator(NullLocator())
 
 
-class _Decades(Locator):
+class _Decades(LogLocator):
     "Ticks at round powers of ten, or at 1, 2 and 5 times them on a short axis."
 
     def __call__(self) -> Sequence[float]:
