@@ -145,8 +145,10 @@ def test_other_kinds_of_input():
 
 @pytest.mark.parametrize(
     "value, name",
-    [(70000, "fp16"), (-np.inf, "e4m3fn"), (465, "e4m3fn"), (np.nan, "e2m1"), (-1, "e5m3fnu"), (0, "e8m0")]
-    + [(np.nan, "mxfp4"), (np.inf, "nvfp4"), (1e7, "q4_0"), (3.4e38, "mxfp4_ceil")],
+    [
+        *[(70000, "fp16"), (-np.inf, "e4m3fn"), (465, "e4m3fn"), (np.nan, "e2m1"), (-1, "e5m3fnu"), (0, "e8m0")],
+        *[(np.nan, "mxfp4"), (np.inf, "nvfp4"), (1e7, "q4_0"), (3.4e38, "mxfp4_ceil")],
+    ],
 )
 def test_what_cannot_be_kept_raises_the_same_error(value, name):
     x = np.ones((40, 1024), np.float32)

@@ -7,32 +7,31 @@ __all__ = ['load']
 
 # %% ../../nbs/gpu/31_loading.ipynb #776452dd
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-import float_lab as fl
 from ..core.format import Format
 from ..files.flat import FlatArray
+from ..files.opening import File
 from ..formats.ieee import fp32
 from ..formats.names import dtype_format
 from .decoding import require_float32
 from .pool import Buffer
 from .repacking import upload_extents
 from .tensors import PackedTensor, Tensor, tensor
-from .transfer import upload, upload_with
-from ..hdf5.tensors import Hdf5Array, naming_errors
+from .transfer import download, upload, upload_with
+from ..hdf5.tensors import ExternalArray, Hdf5Array, naming_errors
 from ..quant.layout import Layout
 from ..quant.lazy import LazyArray, check_claims
 
 # %% ../../nbs/gpu/31_loading.ipynb #65ee7d16
-def _by_address(array: LazyArray, layout: Layout) -> dict[str, Buffer] | None:
+def _by_address(array: LazyArray, layout: Layout, invalid: Buffer) -> dict[str, Buffer] | None:
     if not isinstance(array, Hdf5Array) or (extents := array.extents()) is None:
         return None
     with naming_errors(array.source, array.name):
-        parts: dict[str, Any] = {part: upload_extents(extents[part], *field) for part, field in layout.fields.items()}
-    return None if None in parts.values() else parts
+        return {part: upload_extents(extents[part], *field, invalid) for part, field in layout.fields.items()}
 
 
 def _by_ranges(array: LazyArray, layout: Layout) -> dict[str, Buffer] | None:
@@ -56,32 +55,42 @@ def _by_loading(array: LazyArray) -> dict[str, Buffer]:
     return {part: upload(data) for part, data in loaded.parts.items()}
 
 
-def _load_array(array: LazyArray) -> Tensor:
+def _load_array(array: LazyArray, invalid: Buffer) -> Tensor:
     fmt = array.format or dtype_format(array.dtype)
     if fmt is None:
         values = array.load()
         with naming_errors(array.source, array.name):
             return tensor(values)
-    if isinstance(fmt, Format):
+    if isinstance(fmt, Format) and not fmt.fits_float32:
         with naming_errors(array.source, array.name):
             require_float32(fmt)
-    check_claims([array])
     layout = array.layout or Layout(array.shape, fmt)
-    parts = _by_address(array, layout) or _by_ranges(array, layout) or _by_loading(array)
+    parts = _by_address(array, layout, invalid) or _by_ranges(array, layout) or _by_loading(array)
     return Tensor(parts["codes"], layout.shape) if fmt == fp32 else PackedTensor(layout, parts)
 
-# %% ../../nbs/gpu/31_loading.ipynb #99faa4ce
+# %% ../../nbs/gpu/31_loading.ipynb #e4433177
+def _load_arrays(arrays: list[LazyArray]) -> list[Tensor]:
+    check_claims(arrays)
+    invalid = upload(np.zeros(1, np.uint32))
+    loaded = [_load_array(array, invalid) for array in arrays]
+    if download(invalid).any():
+        for array in arrays:
+            array.load()
+        raise ValueError(f"{arrays[0].source} changed while it was being read")
+    return loaded
+
+
 def load(
-    source: str | os.PathLike | Mapping[str, LazyArray],  # a file of any type that `fl.open` reads, or its result
+    source: str | os.PathLike | File,  # a file of any type that `fl.open` reads, or what that returned
     name: str | None = None,  # None gives a dict of every floating-point tensor
     follow_external: bool = False,  # whether an HDF5 file may lead to data in other files
 ) -> Any:
     "A stored tensor on the GPU. Low-precision formats stay packed; other numbers become float32."
-    if not isinstance(source, Mapping):
-        with fl.open(source, follow_external=follow_external) as file:
+    if not isinstance(source, File):
+        with File(source, follow_external) as file:
             return load(file, name)
     if name is not None:
-        return _load_array(source[name])
-    floats = {key: array for key, array in source.items() if array.dtype.kind == "f"}
-    check_claims(floats.values())
-    return {key: _load_array(array) for key, array in floats.items()}
+        return _load_arrays([source[name]])[0]
+    # What an external link leads to is unknown, so it raises rather than go missing.
+    floats = {key: each for key, each in source.items() if each.dtype.kind == "f" or isinstance(each, ExternalArray)}
+    return dict(zip(floats, _load_arrays(list(floats.values())), strict=True))

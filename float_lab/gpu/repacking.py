@@ -18,7 +18,7 @@ from .pool import Buffer
 from .runner import Kernel
 from .runtime import device
 from .sections import section_length, window
-from .transfer import clear, download, upload, upload_with
+from .transfer import upload, upload_with
 
 if TYPE_CHECKING:
     from float_lab.hdf5.tensors import Extents
@@ -108,19 +108,18 @@ def _chunks_within(extents: "Extents", values: range) -> tuple[list[tuple[int, i
     return spans, np.array([*chunks, (len(values), 0)], np.uint32)
 
 
-def upload_extents(extents: "Extents", count: int, bits: int) -> Buffer | None:
-    "The `count` dense fields of `bits` bits that `extents` holds; None if one of them is not a valid code."
+def upload_extents(extents: "Extents", count: int, bits: int, invalid: Buffer) -> Buffer:
+    "The `count` dense fields of `bits` bits that `extents` holds. One that is no code sets the word `invalid`."
     if not extents.nbit and extents.table is None:
         return upload_spans(extents.fd, [run[:2] for run in extents.runs])
-    target, mapped = device(), extents.table is not None
-    kernel = _kernel(extents.width, bits, extents.nbit, mapped)
+    target = device()
+    kernel = _kernel(extents.width, bits, extents.nbit, extents.table is not None)
     table = target.allocate(4) if extents.table is None else upload(extents.table)
-    out, invalid = target.allocate((count * bits + 7) // 8), target.allocate(4)
-    clear(invalid)
+    out = target.allocate((count * bits + 7) // 8)
     length = section_length(min(target.max_binding // 2, SECTION_BYTES))  # a value can be a chunk, of two words
     for start in range(0, count, length):
         values = range(start, min(start + length, count))
         spans, chunks = _chunks_within(extents, values)
         bindings = [upload_spans(extents.fd, spans), upload(chunks), table, window(out, values, bits), invalid]
         kernel(-(-len(values) * bits // (32 * 256)), bindings, (len(values), len(spans)))
-    return None if mapped and download(invalid).any() else out
+    return out

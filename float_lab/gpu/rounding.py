@@ -54,7 +54,8 @@ fn {name}_signed(code: u32, x: u32) -> u32 {{
 fn {name}(x: u32, random: u32) -> vec2<u32> {{
     let size = x & ~SIGN;
     let code = {name}_magnitude(x, random);
-    var found = vec2(code, select(0u, {NONZERO_IN}u, size != 0u) | select(0u, {NONZERO_OUT}u, (code | {no_zero}u) != 0u));
+    let nonzero = select(0u, {NONZERO_IN}u, size != 0u) | select(0u, {NONZERO_OUT}u, (code | {no_zero}u) != 0u);
+    var found = vec2(code, nonzero);
     if code > {max_code}u {{ found = vec2(select({over_plus}u, {over_minus}u, x >= SIGN), found.y | {OVERFLOW}u); }}
     if size == INF {{ found = vec2({at_inf}u, {INFINITE}u); }}
     if select({unsigned} != 0 && x >= SIGN, {no_zero}u != 0u, size == 0u) {{ found = vec2({no_code}u, {NO_CODE}u); }}

@@ -90,7 +90,8 @@ def _offset_steps(scheme: Scheme) -> list[str]:
         return [f"scale.zero = {_bits(1 << (scheme.element.bits - 1))};"]
     if scheme.rule == "zero_point":
         return [
-            f"let zero = bitcast<f32>(min(select(0u, quotient(low & ~SIGN, wanted), wanted != 0u), {_bits(scheme.element.max)}));",
+            "let steps = select(0u, quotient(low & ~SIGN, wanted), wanted != 0u);",
+            f"let zero = bitcast<f32>(min(steps, {_bits(scheme.element.max)}));",
             "scale.offset = u32(zero) + u32(fract(zero) >= 0.5);",
             "scale.zero = bitcast<u32>(f32(scale.offset));",
         ]
@@ -191,7 +192,8 @@ def _scaled(scheme: Scheme, rounding: str, saturate: bool) -> list[str]:
         "let size = scale.divisor & ~SIGN;",
         f"let unrounded = select(0u, {exact}, {usable});",
         f"let found = finish(unrounded, element(unrounded, random).x & {u32(target.magnitude_mask)}, scale);",
-        f"return vec2(found.x, select(0u, {NONZERO_IN}u, (x << 1u) != 0u) | select(0u, {NONZERO_OUT}u, found.y != 0u));",
+        f"let kept = select(0u, {NONZERO_OUT}u, found.y != 0u);",
+        f"return vec2(found.x, select(0u, {NONZERO_IN}u, (x << 1u) != 0u) | kept);",
     ]
     # A product that the hardware flushes would round to zero anyway, but only in the nearest modes.
     tiny_is_zero = rounding.startswith("nearest") and target.smallest_subnormal > 2.0**-58

@@ -72,7 +72,7 @@ def input_windows(values: Tensor, layout: Layout, length: int) -> Iterator[tuple
         yield section, binding, (*section.params, skipped // 16)
 
 # %% ../../../nbs/gpu/kernels/11_extremes.ipynb #a4f8b7cc
-THREADS, RUN = 256, 16
+THREADS, RUN = 256, 8
 
 _SOURCE = """
 var<workgroup> ends: array<atomic<u32>, 4>;

@@ -15,7 +15,7 @@ from ...core.rounding import NONZERO_IN, NONZERO_OUT
 from ..arithmetic import ARITHMETIC
 from ..decoding import function, u32
 from .extremes import INPUT_PARAMS, folded, run_source
-from ..loader import element_of, word_type
+from ..loader import element_of, word_of, word_type
 from ..rounding import NOISE
 from ..runner import Kernel
 from ..runtime import Device
@@ -26,7 +26,7 @@ from ...quant.scheme import AFFINE_RULES, Scheme
 
 # %% ../../../nbs/gpu/kernels/12_packing.ipynb #d258a68a
 THREADS = 256
-PLAIN_RUN, SCALED_RUN = 8, 32  # a longer run spreads the cost of the scale rule, a shorter one reads memory better
+PLAIN_RUN, SCALED_RUN = 8, 16  # a longer run spreads the cost of the scale rule, a shorter one reads memory better
 
 
 class Division(NamedTuple):
@@ -38,27 +38,30 @@ class Division(NamedTuple):
     blocking: Blocking
 
 
+def _fits(threads: int, words: int, target: Device) -> bool:
+    "Whether a workgroup may have this many threads, each with `words` of shared memory."
+    limits = target.limits
+    most = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
+    return threads <= most and 4 * words * threads <= limits["max-compute-workgroup-storage-size"]
+
+
 @lru_cache(maxsize=1024)
 def divide(layout: Layout, target: Device) -> tuple[Division, int, int]:
     "The division for a layout, and the values in a workgroup and in a section."
-    shortest, room = max(32 // math.gcd(element_of(layout.format).bits, 32), 4), target.max_binding // 2
-    run, threads, extremes = max(shortest, PLAIN_RUN), THREADS, "run"
-    if isinstance(layout.format, Scheme):
-        run, extremes = max(math.gcd(layout.block, layout.row_length, SCALED_RUN), shortest), "pass"
-        team, length = layout.block // run, section_length(room, math.lcm(layout.block, GRAIN))
-        most = min(
-            target.limits["max-compute-invocations-per-workgroup"], target.limits["max-compute-workgroup-size-x"]
-        )
-        wide = max(THREADS, -(-team // 128) * 128)
-        fits = (
-            wide <= most
-            and 4 * wide * (2 + run * layout.format.element.bits // 32)
-            <= target.limits["max-compute-workgroup-storage-size"]
-        )
-        if layout.row_length % layout.block == 0 and layout.block % run == 0 and fits and length:
-            division = Division(run, wide, "team" if team > 1 else "run", Blocking.of(layout, run))
-            return division, wide // team * layout.block, length
-    return Division(run, threads, extremes, Blocking.of(layout, run)), threads * run, section_length(room)
+    bits, block, room = element_of(layout.format).bits, layout.block, target.max_binding // 2
+    shortest = max(32 // math.gcd(bits, 32), 4)
+    if isinstance(layout.format, Format):
+        run, extremes = max(shortest, PLAIN_RUN), "run"
+    else:
+        run, extremes = max(shortest, math.gcd(block, layout.row_length, SCALED_RUN)), "pass"
+        length = section_length(room, math.lcm(block, GRAIN))
+        for team_run in (run, 2 * run) if length and layout.row_length % block == 0 else ():
+            team = block // team_run
+            threads = max(THREADS, -(-team // 128) * 128)
+            if block % team_run == 0 and _fits(threads, 1 + team_run * bits // 32, target):
+                division = Division(team_run, threads, "team" if team > 1 else "run", Blocking.of(layout, team_run))
+                return division, threads // team * block, length
+    return Division(run, THREADS, extremes, Blocking.of(layout, run)), THREADS * run, section_length(room)
 
 # %% ../../../nbs/gpu/kernels/12_packing.ipynb #14bb53b0
 _SOURCE = """
@@ -145,7 +148,7 @@ fn pooled(span: Span, team: u32, thread: u32) -> Span {
 
 
 def _store_field(part: str, value: str, bits: int) -> list[str]:
-    word, shift = f"(b >> 5u) * {bits}u + (((b & 31u) * {bits}u) >> 5u)", f"((b * {bits}u) & 31u)"
+    word, shift = word_of("b", bits), f"((b * {bits}u) & 31u)"
     steps = [f"    atomic{'Store' if bits == 32 else 'Or'}(&{part}[{word}], {value} << {shift});"]
     return steps + [f"    atomicOr(&{part}[{word} + 1u], ({value} >> 1u) >> (31u - {shift}));"] * (32 % bits != 0)
 
