@@ -160,7 +160,7 @@ def test_running_out_of_real_memory():
             resource.setrlimit(resource.RLIMIT_AS, (now + (3 << 29),) * 2)
         held = []
         try:
-            while True:
+            for _ in range(200):
                 held.append(gpu.Tensor.empty((1 << 28,)))
         except MemoryError as error:
             print("out of memory" in str(error))

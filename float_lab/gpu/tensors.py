@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from .operators import Operators, ops
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .. import gpu
 from ..core.arrays import real_array
+from .operators import Operators, ops
 from .pool import Binding, Buffer
 from .runtime import Device, device, pinned
 from .strides import Shape, as_shape, broadcast, dense_strides, indexed, is_dense, reach, reshaped

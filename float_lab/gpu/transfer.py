@@ -59,7 +59,7 @@ class _Staging:
 
 def _span(nbytes: int) -> int:
     "Bytes for each thread: enough to be worth waking it for."
-    return min(max(nbytes // thread_count() // 4096 * 4096, SPAN // 8), SPAN)
+    return min(max(nbytes // thread_count() // 4096 * 4096, SPAN // 2), SPAN)
 
 
 def _whole_words(nbytes: int) -> int:
