@@ -62,7 +62,7 @@ class Element:
         if self.custom is None or (fields.itemsize == self.size and not self.custom.offset):
             return fields.view(np.uint8)
         if self.size == 3:
-            return pack(fields, 24)
+            return pack(fields.astype(np.uint32, copy=False) << self.custom.offset, 24)
         words = fields.astype("<u8") << self.custom.offset
         return words.view(np.uint8).reshape(-1, 8)[:, : self.size].flatten()
 

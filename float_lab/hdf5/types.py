@@ -29,8 +29,10 @@ _PREDEFINED = {(f.exponent_bits, f.mantissa_bits, f.bias): f for f in (e4m3fn, e
 def stored_type(f: Format) -> FloatType:
     "The fields of the type in which `f` is stored."
     wide = widening(f)
-    size = (wide.bits + 7) // 8 if f.fits_float32 else max((wide.bits + 7) // 8, 5)
-    offset = 0 if f.fits_float32 else 8 * size - wide.bits  # HDF5 distrusts a type whose upper half is padding
+    fewest = (wide.bits + 7) // 8
+    fits_half = f.mantissa_bits <= 10 and f.emax <= 15 and f.emin - f.mantissa_bits >= -24
+    size = max(fewest, 5 if not f.fits_float32 else 3 if wide.bits % 8 and not fits_half else 1)
+    offset = 0 if size == fewest else 8 * size - wide.bits  # HDF5 distrusts a type whose upper half is padding
     return FloatType(
         size=size,
         precision=wide.bits,
