@@ -1882,6 +1882,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'float_lab.tools.plan.Planner.plan': ('tools/plan.html#planner.plan', 'float_lab/tools/plan.py'),
                                       'float_lab.tools.plan.Planner.size_of': ( 'tools/plan.html#planner.size_of',
                                                                                 'float_lab/tools/plan.py'),
+                                      'float_lab.tools.plan._not_floats': ('tools/plan.html#_not_floats', 'float_lab/tools/plan.py'),
                                       'float_lab.tools.plan._with_aliases': ('tools/plan.html#_with_aliases', 'float_lab/tools/plan.py'),
                                       'float_lab.tools.plan.identity': ('tools/plan.html#identity', 'float_lab/tools/plan.py'),
                                       'float_lab.tools.plan.matches': ('tools/plan.html#matches', 'float_lab/tools/plan.py')},

@@ -166,4 +166,4 @@ def test_an_open_file_shows_its_tensors_as_text(tmp_path):
     assert "<i>" not in html and "<script>" not in html
     assert "&lt;i&gt;19" in html and "8 more" in html and "72 B" in html
     assert "closed" in repr(file) and file._repr_html_() is None
-    assert "64 B" in (fl.load(tmp_path / "m.h5") | {"added": [1, 2]})._repr_html_()
+    assert "64 B" in fl.load(tmp_path / "m.h5")._repr_html_()

@@ -147,13 +147,13 @@ def element_for(fmt: Format | Scheme) -> Any:
 _NUMPY_FLOATS: dict[Format | Scheme, np.dtype] = {fp16: np.dtype("<f2"), fp32: np.dtype("<f4")}
 
 
-def byte_slabs(array: np.ndarray | LazyArray) -> Iterator[np.ndarray]:
+def byte_slabs(array: np.ndarray | LazyArray) -> Iterator[memoryview]:
     "The values or codes of an unscaled `array`, in C order, as little-endian bytes."
     if isinstance(array, LazyArray) and array.layout:
-        yield from (parts["codes"] for parts in array.packed_slabs() if "codes" in parts)
+        yield from (parts["codes"].data for parts in array.packed_slabs() if "codes" in parts)
         return
     for values in array.slabs() if isinstance(array, LazyArray) else memory_slabs(array):
-        yield np.ascontiguousarray(values, values.dtype.newbyteorder("<")).view(np.uint8)
+        yield np.ascontiguousarray(values, values.dtype.newbyteorder("<")).view(np.uint8).data
 
 
 def memory_slabs(array: np.ndarray, size: int = SLAB) -> Iterator[np.ndarray]:
@@ -163,4 +163,4 @@ def memory_slabs(array: np.ndarray, size: int = SLAB) -> Iterator[np.ndarray]:
         if array.dtype.kind in "biuf":
             yield flat_range(array, start, stop)
         else:
-            yield from (array[(*box, ...)].ravel() for box in flat_boxes(array.shape, start, stop))
+            yield from (np.asarray(array[box], array.dtype).ravel() for box in flat_boxes(array.shape, start, stop))

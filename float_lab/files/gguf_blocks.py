@@ -107,7 +107,7 @@ def gguf_array(file: OpenFile, name: str, shape: tuple[int, ...], kind: int, off
         if swapped and isinstance(element, Format):
             data = ByteRanges(data.nbytes, _Columns(data, 2, 0, 2, swapped).read)
         elif isinstance(element, np.dtype):
-            element = element.newbyteorder("<>"[swapped])
+            element = element.newbyteorder(">" if swapped else "<")
         return flat_array(data, shape, element, name, file.source)
     if kind not in _PACKED:
         if swapped:

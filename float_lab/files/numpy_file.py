@@ -150,14 +150,16 @@ def read_npz(file: OpenFile) -> Contents:
         raise ValueError(f"the zip archive is truncated or damaged: {error}") from None
     if any(info.filename.endswith(".pkl") for info in members):
         raise ValueError("it is a pickled PyTorch checkpoint, and pickles are never loaded: save it as safetensors")
-    if sum(info.compress_size for info in members) > file.size:
-        raise ValueError("its members claim more bytes than the archive has")
+    end = file.span("", file.size - len(comment) - 22, 12)[:].tobytes()  # zipfile does not check the count there
+    miscounted = end[:4] == b"PK\x05\x06" and int.from_bytes(end[10:], "little") not in (len(members), 0xFFFF)
+    if miscounted or sum(info.compress_size for info in members) > file.size:
+        raise ValueError("the directory of the zip archive is damaged")
     contents, text = Contents(), comment.removeprefix(_COMMENT) if comment.startswith(_COMMENT) else b"{}"
     for info in members:
         name = info.filename.removesuffix(".npy")
         if info.filename == _ATTRS:
             text = _member_bytes(file, info, name)[:].tobytes()
-        elif not (info.is_dir() or name.startswith("__MACOSX/")):
+        elif (info.file_size or not name.endswith("/")) and not name.startswith("__MACOSX/"):
             contents.add(_array_in(_member_bytes(file, info, name), name, file.source))
     contents.attrs = attrs_from_text(parse_object(text, "the list of attributes"))
     return contents
@@ -205,7 +207,10 @@ def write_npz(path: Path, arrays: Mapping[str, np.ndarray | LazyArray], attrs: M
 
 
 def _write_array(file: IO[bytes], array: np.ndarray | LazyArray) -> None:
-    header = {"descr": npy.dtype_to_descr(element_of(array)), "fortran_order": False, "shape": array.shape}
-    npy.write_array_header_1_0(file, header)
+    header = ascii({"descr": npy.dtype_to_descr(element_of(array)), "fortran_order": False, "shape": array.shape})
+    text = (header + " " * (-(len(header) + 11) % 64) + "\n").encode()  # values start on a multiple of 64 bytes
+    if len(text) >> 16:
+        raise ValueError(f"a .npy header has at most 65,535 bytes, and this record type needs {len(text):,}")
+    file.write(npy.magic(1, 0) + len(text).to_bytes(2, "little") + text)
     for slab in byte_slabs(array):
-        file.write(slab.data)
+        file.write(slab)

@@ -166,7 +166,7 @@ class Tensors(dict[str, Any]):
     def __or__(self, other: Any) -> "Tensors":  # type: ignore[override]
         return Tensors({**self, **other}, self.attrs | getattr(other, "attrs", {}))
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
         from float_lab.tools.listing import tensors_html
 
         return tensors_html(self)

@@ -104,6 +104,8 @@ def _checked(tensors: Mapping[str, Any], kind: FileType) -> dict[str, np.ndarray
         except (TypeError, ValueError) as error:
             raise TypeError(f"tensor {name!r}: {error}") from None
         if why := kind.refusal(element_of(array), array.size):
+            if isinstance(array, LazyArray):
+                array.read(0, min(array.size, 1))  # one that lies in another file has no type yet, and says so
             raise ValueError(f"tensor {name!r}: {why}. Save it to an .h5 file, or in another type")
     check_claims(array for array in arrays.values() if isinstance(array, LazyArray))
     return arrays

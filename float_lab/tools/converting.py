@@ -72,7 +72,8 @@ def convert(
         write = _write_tensors if file.hdf5 is None or output is not HDF5 else _write_structure
         names = write(file, arrays, plan, planner, stage("writing", total), target, overwrite, options)
         changes = {name: _change(file, arrays[name], plan[name], planner) for name in names}
-    return Conversion(file.path, target, file.file_size, _size_of(target, output), output is HDF5, changes)
+    sizes = file.file_size, _size_of(target, output)
+    return Conversion(file.path, target, *sizes, output is HDF5, bool(planner.roles), changes)
 
 # %% ../../nbs/tools/24_converting.ipynb #d484b4da
 def _formats(given: Any, max_error: float | None, output: FileType) -> list[Format | Scheme]:

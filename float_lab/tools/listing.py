@@ -17,6 +17,7 @@ import numpy as np
 from ..files.flat import type_name
 from ..files.opening import File, Tensors
 from ..hdf5.tensors import ExternalArray
+from ..quant.quantized import Quantized
 from .anatomy import size_text
 from .display import card_html, table_html
 
@@ -97,14 +98,12 @@ def file_html(file: File) -> str:
     return _html(file.path.name, {"file": f"{file.kind}, {size_text(file.file_size)}"}, entries_of(file), file.attrs)
 
 
-def tensors_html(tensors: Tensors) -> str:
+def tensors_html(tensors: Tensors) -> str | None:
     "How loaded tensors show themselves."
-    entries = [
-        Entry(
-            str(name), np.shape(x), type_name(x) if hasattr(x, "shape") else type(x).__name__, getattr(x, "nbytes", 0)
-        )
-        for name, x in tensors.items()
-    ]
+    arrays = {name: x for name, x in tensors.items() if isinstance(x, np.ndarray | Quantized)}
+    if len(arrays) < len(tensors):  # the user has put other things in it
+        return None
+    entries = [Entry(str(name), x.shape, type_name(x), x.nbytes) for name, x in arrays.items()]
     return _html("Tensors", {"memory": size_text(sum(entry.nbytes for entry in entries))}, entries, tensors.attrs)
 
 

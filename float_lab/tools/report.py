@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.format import Format
+from ..formats.fp8 import e5m2
 from ..formats.ieee import fp16, fp32
 from ..hdf5.types import hdf5_type
 from ..quant.metrics import ErrorStats
@@ -22,7 +23,8 @@ from ..quant.scheme import Scheme
 from .anatomy import size_text
 from .display import card_html
 from .listing import bits_text, folded_table_html, plural, shape_text
-from .terminal import printable
+from .plan import SPARED
+from .terminal import printable, table_text
 
 # %% ../../nbs/tools/23_report.ipynb #7fdc4715
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Conversion:
     source_size: int
     target_size: int
     is_hdf5: bool
+    is_netcdf: bool  # whether it also has dimension scales
     tensors: dict[str, Change]
 
     def __getitem__(self, name: str) -> Change:
@@ -76,7 +79,10 @@ class Conversion:
             count, nbytes = sum(math.prod(c.shape) for c in group), sum(c.nbytes for c in group)
             bits = f", {bits_text(nbytes, (count,))} bits a value on disk" if count else ""
             lines.append((f"to {name}", f"{plural(len(group), 'tensor')}, {plural(count, 'value')}{bits}"))
-        lines += _error_lines(self.stats, converted) if converted else [("converted", "nothing")]
+        if converted:
+            lines += _error_lines(self.stats, converted)
+        elif set(self.kept.values()) & set(SPARED):
+            lines.append(("converted", "nothing: name a spared tensor with --only to convert it"))
         for reason, group in _grouped([change for change in self if change.kept], "kept").items():
             names = ", ".join(change.name for change in group[:3]) + ", …" * (len(group) > 3)
             lines.append(("kept", f"{plural(len(group), 'tensor')}, {reason}: {names}"))
@@ -101,9 +107,7 @@ class Conversion:
         return json.dumps(files | _measures(self.stats) | {"tensors": tensors}, indent=1, default=str)
 
     def __repr__(self) -> str:
-        summary = self.summary()
-        width = max(len(label) for label, _ in summary)
-        return "\n".join(map(printable, [self._title, *(f"  {label:{width}}  {text}" for label, text in summary)]))
+        return f"{printable(self._title)}\n" + table_text([], [("", *line) for line in self.summary()])
 
     def _repr_html_(self) -> str:
         lines: dict[str, str] = defaultdict(str)
@@ -139,13 +143,14 @@ def _error_lines(s: ErrorStats, converted: list[Change]) -> list[tuple[str, str]
 
 # %% ../../nbs/tools/23_report.ipynb #ff90dce6
 def _readers(conversion: Conversion) -> list[str]:
-    formats = {change.format for change in conversion} - {None, fp32}
-    plain = [f for f in formats if isinstance(f, Format)]
-    lines = []
-    if len(plain) < len(formats):
-        lines.append("scaled tensors are groups of codes and scales: fl.load gives their values")
-    if plain:
-        blind = any(f != fp16 and hdf5_type(f).id.get_size() == 2 for f in plain)
-        lines.append("h5py and h5dump read the unscaled tensors" + " (h5dump 1.14 rounds them to fp16)" * blind)
-        lines.append("h5netcdf reads them too; netCDF-C and the netCDF4 package do not")
-    return lines or ["any reader of HDF5 1.10 or later"]
+    formats = {change.format or change.after for change in conversion}
+    plain = [f for f in formats if isinstance(f, Format) and f != fp32] + [fp16] * ("fp16" in formats)
+    scaled = any(isinstance(f, Scheme) for f in formats)
+    notes = ["only fl.load decodes the scaled tensors, which others see as groups of codes and scales"] * scaled
+    notes.append(f"h5py, h5dump and h5netcdf read {'the rest' if scaled else 'it'}, on HDF5 1.10 or later")
+    if two_bytes := [f.name for f in plain if f != fp16 and hdf5_type(f).id.get_size() == 2]:
+        notes.append(f"h5dump 1.14.6 prints {', '.join(sorted(two_bytes))} through fp16")
+    if conversion.is_netcdf:
+        crashes = " and ".join(f.name for f in (fp16, e5m2) if f in plain)
+        notes.append(f"netCDF4 1.7 crashes on {crashes}" if crashes else "netCDF4 reads it too")
+    return notes

@@ -86,7 +86,7 @@ def number_table(x: float, formats: list[Format], rounding: str = "nearest_even"
         error = f"{abs(value - x) / abs(x) if x else abs(value):.2g}" if math.isfinite(x) else ""
         sides = ("" if side is None else f"{side:.9g}" for side in neighbours(x, f))
         bits = " ".join(digits for _, digits in bit_fields(code, f))
-        rows.append([f, bits, f"0x{code:0{-(-f.bits // 4)}X}", f"{value:.9g}", error, *sides])
+        rows.append([f, bits, f"0x{code:0{-(-f.bits // 4)}X}", repr(value).removesuffix(".0"), error, *sides])
     return table_text(["format", "bits", "code", "value", "relative error", "below", "above"], rows)
 
 
