@@ -108,7 +108,7 @@ def test_a_cast_loses_blocks_as_the_cpu_does(scheme):
     assert_same_cast(x, scheme)
 
 
-SHAPES = [(), (0,), (3, 0), (1,), (5, 7), (33, 100), (9, 1001), (2, 9600), (6, 8, 3, 3), (70001,)]
+SHAPES = [(), (0,), (3, 0), (1,), (5, 7), (33, 100), (300, 72), (16,), (9, 1001), (2, 9600), (6, 8, 3, 3), (70001,)]
 
 
 @pytest.mark.parametrize("name", some(["int4_asym", "tf32", "fp8_row", "nvfp4", "mxfp6_e2m3", "fp8_tensor"], every=6))
@@ -118,7 +118,14 @@ def test_shapes(name):
 
 
 @pytest.mark.parametrize(
-    "name, shape", [("e3m2", (50001,)), ("nvfp4", (300, 128)), ("int2_asym", (301, 101)), ("fp8_row", (3, 20000))]
+    "name, shape",
+    [
+        ("e3m2", (50001,)),
+        ("nvfp4", (300, 128)),
+        ("int2_asym", (301, 101)),
+        ("fp8_block", (200, 160)),
+        ("fp8_row", (3, 20000)),
+    ],
 )
 def test_past_the_binding_limit(small_bindings, name, shape):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)

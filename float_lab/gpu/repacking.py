@@ -98,13 +98,20 @@ def _chunks_within(extents: "Extents", values: range) -> tuple[list[tuple[int, i
     "The spans of the file that hold `values`, and the kernel's `chunks` for those spans laid end to end."
     runs, width = extents.runs, extents.width
     low, high = (bisect_right(runs, index, key=lambda run: run[2]) for index in (values[0], values[-1]))
-    spans, chunks, position = [], [], 0
+    spans: list[tuple[int, int]] = []
+    chunks, position = [], 0
     for address, _, first, count in runs[low - 1 : high]:
         start, stop = max(values.start - first, 0), min(values.stop - first, count)
         skipped, bit = divmod(start * width, 8)
-        spans.append((address + skipped, (stop * width + 7) // 8 - skipped))
+        address, nbytes = address + skipped, (stop * width + 7) // 8 - skipped
+        # One read takes chunks that follow each other, with the spare byte that N-bit leaves between them.
+        gap = address - sum(spans[-1]) if spans else -1
+        if 0 <= gap <= 2:
+            spans[-1], position = (spans[-1][0], spans[-1][1] + gap + nbytes), position + gap
+        else:
+            spans.append((address, nbytes))
         chunks.append((first + start - values.start, 8 * position + bit))
-        position += spans[-1][1]
+        position += nbytes
     return spans, np.array([*chunks, (len(values), 0)], np.uint32)
 
 
@@ -121,5 +128,5 @@ def upload_extents(extents: "Extents", count: int, bits: int, invalid: Buffer) -
         values = range(start, min(start + length, count))
         spans, chunks = _chunks_within(extents, values)
         bindings = [upload_spans(extents.fd, spans), upload(chunks), table, window(out, values, bits), invalid]
-        kernel(-(-len(values) * bits // (32 * 256)), bindings, (len(values), len(spans)))
+        kernel(-(-len(values) * bits // (32 * 256)), bindings, (len(values), len(chunks) - 1))
     return out

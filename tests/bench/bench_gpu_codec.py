@@ -68,10 +68,11 @@ def measure(fmt, columns=4096, rounding=None):
 
 def small_calls():
     t = gpu.tensor(sample[:128])
+    floor = {"any op and a download": wall_seconds(lambda: (-t).numpy())}
     for name in ("bf16", "mxfp4"):
         q = gpu.quantize(t, name)
         report("small calls", f"dequantize 128 {name}", wall_seconds(gpu.dequantize, [(q,)]), {})
-        report("small calls", f"checked quantize 128 {name}", wall_seconds(gpu.quantize, [(t, name)]), {})
+        report("small calls", f"checked quantize 128 {name}", wall_seconds(gpu.quantize, [(t, name)]), floor)
 
 
 for fmt in [*fl.list_formats(), fl.get_format("e5m7")]:

@@ -17,6 +17,7 @@ from float_lab import gpu
 
 ROWS = 1024 if gpu.device().is_software else 16384
 sample = np.random.default_rng(0).standard_normal((256, 4096), np.float32).clip(-5.9, 5.9)
+weights = np.tile(sample, (ROWS // 256, 1))
 
 
 def ours(path, name="w"):
@@ -38,15 +39,15 @@ def peer(path, rows=None):
 
 
 def one_tensor(path, fmt):
-    q = fl.quantize(np.tile(sample if getattr(fmt, "signed", True) else np.abs(sample), (ROWS // 256, 1)), fmt)
-    fl.save(path, {"w": q}, overwrite=True)
-    assert ours(path)[-256:].numpy().tobytes() == q.dequantize()[-256:].tobytes()
+    x = weights if getattr(fmt, "signed", True) else np.abs(weights)
+    fl.save(path, {"w": fl.quantize(x, fmt)}, overwrite=True)
+    assert ours(path)[-256:].numpy().tobytes() == fl.quantize(x[-256:], fmt).dequantize().tobytes()
     if isinstance(fmt, fl.Scheme):
         peers, target = {"h5py + torch, not decoded": seconds(lambda: peer(path), 0, 1)}, None
     elif fmt.name in ("fp32", "fp16"):
         peers, target = {"h5py + torch": seconds(lambda: peer(path), 0)}, 3
     else:
-        peers, target = {"h5py + torch": seconds(lambda: peer(path, 256), 0, 1) * ROWS / 256}, 100
+        peers, target = {"h5py + torch": seconds(lambda: peer(path, 128), 0, 1) * ROWS / 128}, 100
     time = seconds(lambda: ours(path), 0.08)
     report("file to GPU", fmt.name, time, peers, target=target, work=ROWS * 4096 / 1e9, unit="G values/s")
 

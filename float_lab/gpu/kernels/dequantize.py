@@ -25,9 +25,11 @@ fn store(quad: u32, words: w_Run, block: w_Block) {{
     let i = 4u * quad;
     if i >= params.count {{ return; }}
     var bits = bitcast<vec4<u32>>(w_values(words, block)[0]);
-    if {straddled} && block_of(i + 3u) != block_of(i) {{
-        for (var j = i; j < i + 4u; j++) {{
-            bits = vec4(bits.yzw, bitcast<u32>(w_value(j, block_of(min(j, params.count - 1u)))));
+    if {straddled} {{
+        let at = min(i + vec4(0u, 1u, 2u, 3u), vec4(params.count - 1u));
+        let blocks = vec4(block_of(at.x), block_of(at.y), block_of(at.z), block_of(at.w));
+        for (var b = blocks.x + 1u; b <= blocks.w; b++) {{
+            bits = select(bits, bitcast<vec4<u32>>(w_values(words, w_block(b))[0]), blocks == vec4(b));
         }}
     }}
     out[quad] = bits;

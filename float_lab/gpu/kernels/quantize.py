@@ -19,7 +19,7 @@ from ...core.rounding import NONZERO_IN, NONZERO_OUT, ROUNDINGS, seed_key
 from ...formats.ieee import fp16
 from ..decoding import require_float32
 from .extremes import block_spans, input_windows, tensor_scale
-from .packing import divide, needs_signs, packing_kernel
+from .packing import divide, groups_for, needs_signs, packing_kernel
 from ..pool import Buffer
 from ..runtime import device
 from ..scaling import DOUBT
@@ -36,7 +36,7 @@ def _pack(
 ) -> tuple[dict[str, Buffer], Buffer]:
     "The parts for a tensor that is dense in stored order, and the kernel's status word."
     target, fmt = device(), layout.format
-    division, group_values, length = divide(layout, target)
+    division, length = divide(layout, target)
     kernel = packing_kernel(fmt, rounding, saturate, division)
     parts = {part: target.allocate(nbytes) for part, nbytes in layout.part_nbytes.items()}
     status = target.allocate(4)
@@ -55,7 +55,8 @@ def _pack(
         if "tensor_scale" in parts:
             reads.append(writes.pop())
         start = (section.start % 2**32, section.start >> 32)
-        kernel(-(-params[0] // group_values), [*reads, *writes, status], (*params, group_values, *start, *key, 0))
+        groups, share = groups_for(division, layout, section)
+        kernel(groups, [*reads, *writes, status], (*params, share, *start, *key, 0))
     return parts, status
 
 # %% ../../../nbs/gpu/kernels/13_quantize.ipynb #5c33cc94
