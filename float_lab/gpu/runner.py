@@ -162,7 +162,8 @@ class Kernel:
             layout = _layouts(target, self.reads, self.writes)[1]
             pipeline = raw.create_compute_pipeline(layout=layout, compute={"module": module, "entry_point": "main"})
         except wgpu.GPUError as error:
-            raise ValueError(f"{self.name} does not compile on {target.name}:\n{error}") from None
+            cause = re.sub(r"^.*?In wgpu\w+", "", str(error), count=1, flags=re.DOTALL).strip()
+            raise ValueError(f"{self.name} does not compile on {target.name}:\n{cause}") from None
         target.pipelines[self._key] = pipeline
         return pipeline
 
