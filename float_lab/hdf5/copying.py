@@ -136,7 +136,9 @@ class _Copier:
             if path in self.writer.names:
                 self.markers[path] = self._checked_markers(path, array, old) if old.values else old
                 return True
-        if isinstance(found, h5d.DatasetID) and outside_storage(found):  # followed, so the copy stands alone
+        if isinstance(found, h5d.DatasetID) and outside_storage(
+            found.get_create_plist()
+        ):  # followed, so the copy stands alone
             self.writer[name] = array
             return True
         return False
@@ -226,7 +228,11 @@ def _attribute_names(owner: Any) -> list[bytes]:
 
 
 def _holds_pointers(found: Any) -> bool:
-    return isinstance(found, h5d.DatasetID) and _has_objects(found.get_type()) and not outside_storage(found)
+    return (
+        isinstance(found, h5d.DatasetID)
+        and _has_objects(found.get_type())
+        and not outside_storage(found.get_create_plist())
+    )
 
 
 def _has_objects(kind: Any) -> bool:

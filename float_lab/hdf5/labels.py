@@ -37,10 +37,15 @@ def read_label(owner: Any) -> dict[str, Any]:
         return {}
     attribute = h5a.open(owner, LABEL.encode())
     kind = attribute.get_type()
-    if not isinstance(kind, h5t.TypeStringID) or attribute.shape not in ((), (1,)):
+    is_text = isinstance(kind, h5t.TypeStringID)
+    if is_text and not kind.is_variable_str() and attribute.get_storage_size() == (size := kind.get_size()):
+        text = np.empty((), f"S{size}")
+        attribute.read(text, mtype=kind)
+    elif is_text and attribute.shape in ((), (1,)):
+        text = np.empty(attribute.shape, kind.dtype)
+        attribute.read(text)
+    else:
         raise ValueError(f"its {LABEL} attribute is not one string")
-    text = np.empty(attribute.shape, kind.dtype)
-    attribute.read(text, mtype=None if text.dtype.hasobject else kind)
     return parse_label(text.item())
 
 

@@ -18,8 +18,7 @@ from ..core.threads import jit
 WIDEST = 57  # a field at any bit of a byte then fits one 64-bit word
 
 # %% ../../nbs/hdf5/04_nbit.ipynb #d0cc42fd
-@intrinsic
-def _load(context: Any, data: Any, at: Any) -> Any:
+def _load_code(context: Any, data: Any, at: Any) -> Any:
     "The big-endian 64-bit word at any byte of `data`."
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -28,8 +27,7 @@ def _load(context: Any, data: Any, at: Any) -> Any:
     return types.uint64(data, at), generate
 
 
-@intrinsic
-def _store(context: Any, data: Any, at: Any, word: Any) -> Any:
+def _store_code(context: Any, data: Any, at: Any, word: Any) -> Any:
     "Write a big-endian 64-bit word at any byte of `data`."
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -38,26 +36,42 @@ def _store(context: Any, data: Any, at: Any, word: Any) -> Any:
     return types.void(data, at, types.uint64), generate
 
 
+_load: Any = intrinsic(_load_code)
+_store: Any = intrinsic(_store_code)
+
+
 def _word_pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     first = context.make_array(signature.args[0])(context, builder, args[0]).data
     return builder.bitcast(builder.gep(first, [args[1]]), ir.IntType(64).as_pointer())
 
 # %% ../../nbs/hdf5/04_nbit.ipynb #e59d393f
 @jit
-def _pack(fields: np.ndarray, width: int, out: np.ndarray) -> None:
-    waiting, bit, step = uint64(0), uint64(0), uint64(width)
-    for i in range(fields.size):
-        waiting = waiting << step | uint64(fields[i])
-        _store(out, bit >> uint64(3), waiting << (uint64(64) - step - (bit & uint64(7))))
-        bit += step
+def _pack(fields: np.ndarray, first_bit: int, width: int, group: tuple[int, ...], out: np.ndarray) -> None:
+    bit, step, stride = uint64(first_bit), uint64(width), uint64(width * len(group))
+    waiting = uint64(out[first_bit >> 3]) >> uint64(8 - (first_bit & 7))
+    for i in range(fields.size // len(group)):
+        joined = uint64(0)
+        for j in range(len(group)):
+            joined = joined << step | uint64(fields[uint64(i * len(group) + j)])
+        waiting = waiting << stride | joined
+        _store(out, bit >> uint64(3), waiting << (uint64(64) - stride - (bit & uint64(7))))
+        bit += stride
 
 
 @jit
-def _unpack(data: np.ndarray, first_bit: int, width: int, out: np.ndarray) -> None:
-    bit, step = uint64(first_bit), uint64(width)
-    for i in range(out.size):
-        out[i] = _load(data, bit >> uint64(3)) << (bit & uint64(7)) >> (uint64(64) - step)
-        bit += step
+def _unpack(data: np.ndarray, first_bit: int, width: int, group: tuple[int, ...], out: np.ndarray) -> None:
+    bit, step, stride = uint64(first_bit), uint64(width), uint64(width * len(group))
+    for i in range(out.size // len(group)):
+        word = _load(data, bit >> uint64(3)) << (bit & uint64(7))
+        for j in range(len(group)):
+            out[uint64(i * len(group) + j)] = word >> (uint64(64) - step)
+            word <<= step
+        bit += stride
+
+
+def _group(width: int) -> tuple[int, ...]:
+    "One entry for each field that a word takes at a time. numba knows a tuple's length, and unrolls loops over it."
+    return (0,) * (6 if width <= 9 else 3 if width <= 19 else 1)
 
 # %% ../../nbs/hdf5/04_nbit.ipynb #f41dac7a
 def nbit_size(count: int, width: int) -> int:
@@ -71,7 +85,17 @@ def nbit_pack(fields: np.ndarray, width: int, count: int) -> np.ndarray:
         raise ValueError(f"cannot pack {fields.size} fields of {width} bits into a chunk of {count}")
     out = np.empty(nbit_size(count, width) + 8, np.uint8)
     out[fields.size * width // 8 :] = 0
-    _pack(fields, width, out)
+    group = _group(width)
+    whole = fields.size - fields.size % len(group)
+    _pack(fields, 0, width, group, out)
+    if whole < fields.size:
+        _pack(
+            np.append(fields[whole:], group[fields.size - whole :]).astype(fields.dtype),
+            whole * width,
+            width,
+            group,
+            out,
+        )
     return out[:-8]
 
 
@@ -79,10 +103,14 @@ def nbit_unpack(data: np.ndarray, width: int, count: int, first_bit: int = 0) ->
     "`count` fields of `width` bits from the bytes `data`, as the narrowest unsigned type."
     if not 1 <= width <= WIDEST or min(count, first_bit) < 0 or first_bit + count * width > 8 * data.size:
         raise ValueError(f"an N-bit chunk of {data.size:,} bytes cannot hold {count:,} values of {width} bits")
-    out = np.empty(count, np.min_scalar_type((1 << width) - 1))
-    safe = min(max((8 * data.size - 64 - first_bit) // width, 0), count)
-    _unpack(data, first_bit, width, out[:safe])
+    group = _group(width)
+    out = np.empty(-(-count // len(group)) * len(group), np.min_scalar_type((1 << width) - 1))
+    safe = min(max((8 * data.size - 64 - first_bit) // width, 0), count) // len(group) * len(group)
+    _unpack(data, first_bit, width, group, out[:safe])
     if safe < count:
         byte, bit = divmod(first_bit + safe * width, 8)
-        _unpack(np.concatenate([data[byte:], np.zeros(8, np.uint8)]), bit, width, out[safe:])
-    return out
+        _unpack(np.concatenate([data[byte : byte + 24], _SLACK]), bit, width, group, out[safe:])
+    return out[:count]
+
+
+_SLACK = np.zeros(8, np.uint8)

@@ -8,17 +8,18 @@ __all__ = ['Hdf5Reader', 'open_tensor', 'read_tensor', 'open_in', 'outside_stora
 # %% ../../nbs/hdf5/10_reader.ipynb #b5850dc6
 import os
 from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5i, h5t
+from h5py import h5d, h5g, h5t
 
+from ..core.format import Format
 from .elements import Element
 from .float_type import FloatType
-from .labels import entry, labelled_layout, read_label
-from .links import Elsewhere, is_scaled, path_of, resolve, walk
+from .labels import entry, labelled_format, labelled_layout, read_label
+from .links import A_DATASET, Elsewhere, is_scaled, path_of, resolve, walk
 from .storage import Source
 from float_lab.hdf5.tensors import (
     ExternalArray,
@@ -33,6 +34,7 @@ from float_lab.hdf5.tensors import (
 from .types import format_of
 from .widening import widening
 from ..quant.quantized import Quantized
+from ..quant.scheme import Scheme
 
 # %% ../../nbs/hdf5/10_reader.ipynb #c7c07d01
 class Hdf5Reader(Mapping[str, Hdf5Array]):
@@ -82,8 +84,8 @@ class Hdf5Reader(Mapping[str, Hdf5Array]):
     @cached_property
     def _names(self) -> list[str]:
         with naming_errors(self.path):
-            links = walk(self._root, self.follow_external)
-            return [self.spellings.get(path, path) for path, found in links if _is_tensor(found)]
+            links = walk(self._root, self.follow_external, open_datasets=False)
+            return [self.spellings.get(path, path) for path, found in links if found is A_DATASET or _is_tensor(found)]
 
     @property
     def _root(self) -> Any:
@@ -98,7 +100,7 @@ def open_tensor(group: h5py.Group, name: str, follow_external: bool = False) -> 
         raise TypeError(f"expected an h5py group or file, not {type(group).__name__}")
     if not group:
         raise ValueError("the h5py file has been closed")
-    return open_in(group.id, name, Source.of(group.id), follow_external)
+    return open_in(group.id, name, Source.of(group.id), follow_external, group.name)
 
 
 def read_tensor(group: h5py.Group, name: str, follow_external: bool = False) -> np.ndarray | Quantized:
@@ -106,14 +108,14 @@ def read_tensor(group: h5py.Group, name: str, follow_external: bool = False) -> 
     return open_tensor(group, name, follow_external).load()
 
 # %% ../../nbs/hdf5/10_reader.ipynb #0429fc85
-def open_in(group: Any, name: str, source: Source, follow_external: bool = False) -> Hdf5Array:
+def open_in(group: Any, name: str, source: Source, follow_external: bool = False, group_path: str = "/") -> Hdf5Array:
     "The tensor `name` under a low-level group of the file `source`."
     if not isinstance(name, str):
         raise KeyError(name)
     with naming_errors(source.path, name):
         found = resolve(group, name, follow_external)
         if _is_tensor(found):
-            reopen = partial(_reduced, source, h5i.get_name(group) or b"", name, follow_external)
+            reopen = partial(_reduced, source, group_path, name, follow_external)
             return _tensor(found, name, source, reopen, follow_external)
     raise KeyError(f"{source.path} has no tensor {name!r}")
 
@@ -123,12 +125,13 @@ def _is_tensor(found: Any) -> bool:
 
 
 def _tensor(found: Any, name: str, source: Source, reopen: Any, follow_external: bool) -> Hdf5Array:
-    if isinstance(found, h5d.DatasetID) and not follow_external:
-        found = outside_storage(found) or found
+    plist = found.get_create_plist() if isinstance(found, h5d.DatasetID) else None
+    if plist and not follow_external:
+        found = outside_storage(plist) or found
     if isinstance(found, Elsewhere):
-        return ExternalArray(Place(None, name, source, reopen), found.what)
-    place = Place(found, name, Source.of(found) if follow_external else source, reopen)
-    if isinstance(found, h5d.DatasetID):
+        return ExternalArray(Place(None, None, name, source, reopen), found.what)
+    place = Place(found, plist, name, Source.of(found) if follow_external else source, reopen)
+    if plist:
         return _dataset(place)
     layout, members = labelled_layout(read_label(found)), {}
     for part, nbytes in layout.part_nbytes.items():
@@ -144,38 +147,44 @@ def _tensor(found: Any, name: str, source: Source, reopen: Any, follow_external:
     return ScaledArray(place, layout, members)
 
 
-def outside_storage(dataset: Any) -> Elsewhere | None:
-    "Where the values of a low-level dataset are, if not in its own storage."
-    plist = dataset.get_create_plist()
+def outside_storage(plist: Any) -> Elsewhere | None:
+    "Where the values of a dataset with these creation properties are, if not in its own storage."
     if plist.get_external_count():
         return Elsewhere(f"stored in the file {os.fsdecode(plist.get_external(0)[0])!r}")
     return Elsewhere("a virtual dataset") if plist.get_layout() == h5d.VIRTUAL else None
 
 
 def _dataset(place: Place) -> Hdf5Array:
-    kind, label = place.low.get_type(), read_label(place.low)
-    if place.low.shape is None or not isinstance(kind, h5t.TypeFloatID | h5t.TypeIntegerID):
+    shape, kind, label = place.low.shape, place.low.get_type(), read_label(place.low)
+    if shape is None or not isinstance(kind, h5t.TypeFloatID | h5t.TypeIntegerID):
         return OtherArray(place)
-    if (dtype := _NUMPY_TYPES.get(kind.encode())) is not None:
-        return StoredArray(place, Element.of(dtype))
+    numbers = _numbers(kind.encode(), labelled_format(label) if label else None, str(label.get("name")))
+    return StoredArray(place, shape, *numbers) if numbers else OtherArray(place)
+
+
+@lru_cache(maxsize=256)
+def _numbers(encoded_type: bytes, labelled: Format | Scheme | None, name: str) -> tuple[Any, ...] | None:
+    "The arguments of `StoredArray` for a type; None if h5py must convert it. `name` keeps equal formats apart."
+    kind = h5t.decode(encoded_type)
+    for dtype, numpys in _NUMPY_TYPES.items():
+        if kind == numpys:
+            return (Element.of(dtype),)
     if isinstance(kind, h5t.TypeIntegerID):
-        return OtherArray(place)
+        return None
     t = FloatType.of(kind)
     if t.normalisation == "msbset":
         raise ValueError('its type has the normalisation "msbset", whose values HDF5 can neither write nor read')
     try:
-        f = format_of(t, label)
+        f = format_of(t, labelled)
     except ValueError:
-        if label:
+        if labelled:
             raise
-        return OtherArray(place)
-    if t.size > 8:
-        return OtherArray(place)
-    return StoredArray(place, Element.of(t), f, widening(f) if label and widening(f).needed else None)
+        return None
+    return (Element.of(t), f, widening(f) if labelled and widening(f).needed else None) if t.size <= 8 else None
 
 
 _NUMPY_TYPES = {
-    h5t.py_create(np.dtype(order + code)).encode(): np.dtype(order + code)
+    np.dtype(order + code): h5t.py_create(np.dtype(order + code))
     for order in "<>"
     for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 }
@@ -187,13 +196,13 @@ def _spellings(label: dict[str, Any]) -> dict[str, str]:
     return {path_of(name): name for name in names}
 
 # %% ../../nbs/hdf5/10_reader.ipynb #ae36f04c
-def _reduced(source: Source, group: bytes, name: str, follow_external: bool) -> Any:
+def _reduced(source: Source, group: str, name: str, follow_external: bool) -> Any:
     if source.fd is None or source.writable:
         raise TypeError(f"{source.path}: only a tensor in a file on disk, opened for reading, can be pickled")
     return _reopened, (source.path, source.size, source.modified, group, name, follow_external)
 
 
-def _reopened(path: str, size: int, modified: int, group: bytes, name: str, follow_external: bool) -> Hdf5Array:
+def _reopened(path: str, size: int, modified: int, group: str, name: str, follow_external: bool) -> Hdf5Array:
     reader = Hdf5Reader(path, follow_external)
     if (reader.source.size, reader.source.modified) != (size, modified):
         raise ValueError(f"{path} has changed since tensor {name!r} was opened")

@@ -57,10 +57,9 @@ def box_spaces(dataset: Any, box: Box) -> tuple[Any, Any]:
 class Storage:
     "The stored elements of one dataset. Only the calling thread uses HDF5, whose lock that thread may be holding."
 
-    def __init__(self, dataset: Any, shape: tuple[int, ...], element: Element, source: Source) -> None:
+    def __init__(self, dataset: Any, plist: Any, shape: tuple[int, ...], element: Element, source: Source) -> None:
         self.dataset, self.shape, self.element, self.source = dataset, shape, element, source
         self.size = math.prod(self.shape)
-        plist = dataset.get_create_plist()
         self.chunks = plist.get_chunk() if plist.get_layout() == h5d.CHUNKED else None
         self._bits: list[int] = []  # each filter's bit in a chunk's mask of skipped ones
         self.filters = self._checked_filters([plist.get_filter(i) for i in range(plist.get_nfilters())])

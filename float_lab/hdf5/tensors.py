@@ -9,8 +9,7 @@ __all__ = ['naming_errors', 'Place', 'Extents', 'Hdf5Array', 'attributes', 'Stor
 # %% ../../nbs/hdf5/09_tensors.ipynb #31ed4dfc
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -33,16 +32,22 @@ from ..quant.layout import Layout
 from ..quant.lazy import ByteRanges, LazyArray
 
 # %% ../../nbs/hdf5/09_tensors.ipynb #2cd5cff3
-@contextmanager
-def naming_errors(path: str, name: str | None = None) -> Iterator[None]:
-    "Turn whatever a bad file raises into a `ValueError` that names it."
-    place = path if name is None else f"{path}: tensor {name!r}"
-    try:
-        yield
-    except (ValueError, OSError, RuntimeError, KeyError, TypeError, OverflowError, zlib.error) as error:
-        if str(error).startswith(f"{path}: "):
-            raise
-        raise ValueError(f"{place}: {error.args[0] if isinstance(error, KeyError) else error}") from error
+class naming_errors:
+    "A `with` block that turns whatever a bad file raises into a `ValueError` that names it."
+
+    def __init__(self, path: str, name: str | None = None) -> None:
+        self.path, self.name = path, name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, _FILE_ERRORS) and not str(error).startswith(f"{self.path}: "):
+            place = self.path if self.name is None else f"{self.path}: tensor {self.name!r}"
+            raise ValueError(f"{place}: {error.args[0] if isinstance(error, KeyError) else error}") from error
+
+
+_FILE_ERRORS = (ValueError, OSError, RuntimeError, KeyError, TypeError, OverflowError, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Place:
     "Where a tensor is."
 
     low: Any  # its low-level identifier
+    plist: Any  # a dataset's creation properties
     name: str
     source: Source
     reopen: Callable[[], Any]  # gives what `__reduce__` returns
@@ -86,21 +92,23 @@ class Hdf5Array(LazyArray):
     def __reduce__(self) -> Any:
         return self.place.reopen()
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        with naming_errors(self.source, self.name):
-            self._check_open()
-            try:
-                yield
-            except OSError:
-                if isinstance(self.place.low, h5py.h5d.DatasetID):
-                    _check_filters(self.place.low)
-                raise
-            self._check_open()  # a closed descriptor's number may by now belong to another file
+    def _reading(self) -> "_Reading":
+        return _Reading(self.place)
 
-    def _check_open(self) -> None:
+
+class _Reading(naming_errors):
+    def __init__(self, place: Place) -> None:
+        self.path, self.name, self.place = place.source.path, place.name, place
+
+    def __enter__(self) -> None:
         if not self.place.low.valid:
-            raise ValueError("its file has been closed")
+            raise ValueError(f"{self.path}: tensor {self.name!r}: its file has been closed")
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.__enter__()  # if the file was closed meanwhile, its descriptor's number may have gone to another
+        if isinstance(error, OSError) and self.place.plist:
+            error = _missing_filter(self.place.plist) or error
+        super().__exit__(kind, error, traceback)
 
 
 def attributes(owner: Any) -> dict[str, Any]:
@@ -109,14 +117,14 @@ def attributes(owner: Any) -> dict[str, Any]:
     return {key: found[key] for key in found if key != LABEL}
 
 
-def _check_filters(dataset: Any) -> None:
-    plist = dataset.get_create_plist()
+def _missing_filter(plist: Any) -> ValueError | None:
     for code, _, _, name in map(plist.get_filter, range(plist.get_nfilters())):
         if not h5py.h5z.filter_avail(code):
-            raise ValueError(
+            return ValueError(
                 f"it needs the HDF5 filter {code} {name.decode(errors='replace')!r}, which is not installed. "
                 "`import hdf5plugin` adds the common ones"
             )
+    return None
 
 
 def _unbacked(array: Hdf5Array, width: int) -> int:
@@ -125,7 +133,7 @@ def _unbacked(array: Hdf5Array, width: int) -> int:
     if claimed <= 1 << 16:
         return 0
     with array._reading():
-        plist = array.place.low.get_create_plist()
+        plist = array.place.plist
         if plist.get_layout() == h5py.h5d.VIRTUAL or plist.get_external_count():
             return 0  # the user chose to follow it
         filters = {plist.get_filter(i)[0] for i in range(plist.get_nfilters())}
@@ -137,8 +145,14 @@ def _unbacked(array: Hdf5Array, width: int) -> int:
 class StoredArray(Hdf5Array):
     "A dataset of a NumPy type, or of a custom float that holds the format `f`, through `wide` if it was widened."
 
-    def __init__(self, place: Place, element: Element, f: Format | None = None, wide: Widening | None = None) -> None:
-        shape = place.low.shape
+    def __init__(
+        self,
+        place: Place,
+        shape: tuple[int, ...],
+        element: Element,
+        f: Format | None = None,
+        wide: Widening | None = None,
+    ) -> None:
         if f is None or f in (fp16, fp32):
             super().__init__(place, shape, f"f{f.bits // 8}" if f else element.dtype.newbyteorder("="))
         else:
@@ -181,12 +195,12 @@ class StoredArray(Hdf5Array):
     @property
     def _storage(self) -> Storage:
         if self.place.source.writable:  # its owner may have written to it since the last read
-            return Storage(self.place.low, self.shape, self.element, self.place.source)
+            return Storage(self.place.low, self.place.plist, self.shape, self.element, self.place.source)
         return self._fixed_storage
 
     @cached_property
     def _fixed_storage(self) -> Storage:
-        return Storage(self.place.low, self.shape, self.element, self.place.source)
+        return Storage(self.place.low, self.place.plist, self.shape, self.element, self.place.source)
 
     def _lies_as_is(self, storage: Storage) -> bool:
         "Whether the file has the very bytes that loading gives, in one piece."

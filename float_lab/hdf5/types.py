@@ -20,6 +20,7 @@ from .labels import labelled_format, read_label
 from .widening import widening
 from ..quant.layout import Layout
 from ..quant.lookup import get_format
+from ..quant.scheme import Scheme
 
 # %% ../../nbs/hdf5/03_types.ipynb #41d95ebe
 _PREDEFINED = {(f.exponent_bits, f.mantissa_bits, f.bias): f for f in (e4m3fn, e3m2fn, e2m3fn, e2m1fn)}
@@ -66,16 +67,16 @@ def hdf5_format(holder: Any) -> Format:
     "The format of an h5py dataset or datatype, whichever program wrote it."
     low = holder.id if isinstance(holder, h5py.HLObject) else holder
     in_file = isinstance(low, h5py.h5d.DatasetID) or (isinstance(low, h5py.h5t.TypeID) and low.committed())
-    return format_of(FloatType.of(low), read_label(low) if in_file else {})
+    t, label = FloatType.of(low), read_label(low) if in_file else {}
+    return format_of(t, labelled_format(label) if label else None)
 
 
-def format_of(t: FloatType, label: dict[str, Any]) -> Format:
-    "The format of numbers of type `t` under `label`, which may be empty."
+def format_of(t: FloatType, f: Format | Scheme | None) -> Format:
+    "The format of numbers of type `t`, whose label, if they have one, names `f`."
     if t.normalisation != "implied" or t.byte_order == "vax":
         raise ValueError(f"no Format has normalisation {t.normalisation!r} with byte order {t.byte_order!r}")
     fields = (t.exponent_bits, t.mantissa_bits, t.bias)
-    if label:
-        f = labelled_format(label)
+    if f:
         wide = widening(f) if isinstance(f, Format) else None
         if wide and isinstance(f, Format) and fields == (wide.exponent_bits, wide.mantissa_bits, wide.bias):
             return f

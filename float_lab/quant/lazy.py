@@ -9,6 +9,7 @@ __all__ = ['SLAB', 'UNBACKED_LIMIT', 'ByteRanges', 'LazyArray', 'check_claims']
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from .scheme import Scheme
 
 SLAB = 1 << 22  # values that a stream holds at a time
 UNBACKED_LIMIT = 1 << 28  # bytes of an array that a file may claim without storing them
-_READ_COST = 1 << 15  # a read costs about as much as decoding this many values
+_READ_COST = 1 << 14  # a read costs about as much as decoding this many values
 
 # %% ../../nbs/quant/30_lazy.ipynb #2731666d
 @dataclass(frozen=True)
@@ -121,6 +122,9 @@ class LazyArray:
                 yield {part: self.parts[part][start : min(start + size, nbytes)]}
 
     def __getitem__(self, key: Any) -> Any:
+        if key is ... and self._moved_axis is None:
+            check_claims([self])
+            return self.read(0, self.size).reshape(self.shape)
         picks, rest = split_index(key, self.shape)
         if math.prod(map(len, picks)) * self.dtype.itemsize > UNBACKED_LIMIT:
             check_claims([self])
@@ -150,7 +154,7 @@ class LazyArray:
     def _moved_axis(self) -> int | None:
         return self.layout.axis if self.layout else None
 
-    @property
+    @cached_property
     def _steps(self) -> list[int]:
         shape = self.layout.stored_shape if self.layout else self.shape
         return [math.prod(shape[axis + 1 :]) for axis in range(self.ndim)]
@@ -162,13 +166,14 @@ class LazyArray:
     def _read_box(self, box: Box) -> np.ndarray:
         "A box of the stored array, cut from the flat range between its corners."
         start = sum(side.start * step for side, step in zip(box, self._steps, strict=True))
-        values = self.read(start, start + self._box_cost(box))
-        if values.size == math.prod(box_shape(box)):
-            return values.reshape(box_shape(box))
-        return as_strided(values, box_shape(box), [step * values.strides[0] for step in self._steps])
+        shape, last = box_shape(box), sum((side.stop - 1) * step for side, step in zip(box, self._steps, strict=True))
+        values = self.read(start, last + 1)
+        if values.size == math.prod(shape):
+            return values.reshape(shape)
+        return as_strided(values, shape, [step * values.strides[0] for step in self._steps])
 
     def _gather(self, picks: list[Picks], out: np.ndarray | None = None) -> np.ndarray:
-        "The values at every combination of `picks`: one read where that wastes little, else each half by itself."
+        "The values at every combination of `picks`: in one read, in one for each row, or each half by itself."
         shape = tuple(map(len, picks))
         if 0 in shape:
             return np.empty(shape, self.dtype)
@@ -178,16 +183,28 @@ class LazyArray:
             return self._read_box(box)
         out = np.empty(shape, self.dtype) if out is None else out
         axis = next((axis for axis, length in enumerate(shape) if length > 1), 0)
-        if cost <= SLAB and cost - size <= shape[axis] * max(_READ_COST, self.grain):
-            values = self._read_box(box)
-            for i, along in enumerate(picks):
-                inside = slice(None, None, along.step) if isinstance(along, range) else along - along[0]
-                values = values[(*[slice(None)] * i, inside)]
-            out[...] = values
+        row = (*box[:axis], slice(0, 1), *box[axis + 1 :])
+        row_cost, read_cost = self._box_cost(row), max(_READ_COST, self.grain)
+        cuts = [slice(None, None, along.step) if isinstance(along, range) else along - along[0] for along in picks]
+        worth_one_read = cost - size <= shape[axis] * read_cost
+        if worth_one_read and cost <= SLAB:
+            out[...] = _cut(self._read_box(box), cuts)
+        elif not worth_one_read and row_cost - size // shape[axis] <= _READ_COST == read_cost and row_cost <= SLAB:
+            cuts[axis] = slice(None)
+            for i, at in enumerate(map(int, picks[axis])):
+                values = self._read_box((*box[:axis], slice(at, at + 1), *box[axis + 1 :]))
+                out[(*[slice(None)] * axis, slice(i, i + 1))] = _cut(values, cuts)
         else:
             for half in (slice(shape[axis] // 2), slice(shape[axis] // 2, None)):
                 self._gather([*picks[:axis], picks[axis][half], *picks[axis + 1 :]], out[(*[slice(None)] * axis, half)])
         return out
+
+
+def _cut(values: np.ndarray, cuts: list[Any]) -> np.ndarray:
+    "`values`, indexed along each axis in turn."
+    for axis, cut in enumerate(cuts):
+        values = values[(slice(None),) * axis + (cut,)]
+    return values
 
 # %% ../../nbs/quant/30_lazy.ipynb #fc9d26f4
 def check_claims(arrays: Iterable[LazyArray]) -> None:
