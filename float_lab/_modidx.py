@@ -1094,6 +1094,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'float_lab/hdf5/new_file.py'),
                                          'float_lab.hdf5.new_file.PatientFile.write': ( 'hdf5/new_file.html#patientfile.write',
                                                                                         'float_lab/hdf5/new_file.py'),
+                                         'float_lab.hdf5.new_file._close': ('hdf5/new_file.html#_close', 'float_lab/hdf5/new_file.py'),
                                          'float_lab.hdf5.new_file.new_file': ('hdf5/new_file.html#new_file', 'float_lab/hdf5/new_file.py')},
             'float_lab.hdf5.reader': { 'float_lab.hdf5.reader.Hdf5Reader': ('hdf5/reader.html#hdf5reader', 'float_lab/hdf5/reader.py'),
                                        'float_lab.hdf5.reader.Hdf5Reader.__contains__': ( 'hdf5/reader.html#hdf5reader.__contains__',

@@ -96,6 +96,29 @@ def test_an_interrupt_leaves_the_old_file(old):
         writer["late"] = [1]
 
 
+def test_ctrl_c_while_closing_waits_for_hdf5(old):
+    script = """
+import signal, sys, float_lab
+from float_lab.hdf5.new_file import PatientFile
+try:
+    with float_lab.Writer(sys.argv[1], overwrite=True) as writer:
+        writer["new"] = [1]
+        PatientFile.truncate = lambda self, size: signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    print(bool(writer.file))
+"""
+    result = python(script, old)
+    assert (result.returncode, result.stderr, result.stdout) == (0, "", "False\n")
+    assert list(load(old)) == ["old"] and os.listdir(old.parent) == ["x.h5"]
+
+
+def test_a_forgotten_writer_leaves_nothing(tmp_path):
+    result = python(
+        "import sys, float_lab; writer = float_lab.Writer(sys.argv[1]); writer['x'] = [1]", tmp_path / "x.h5"
+    )
+    assert (result.returncode, result.stderr, os.listdir(tmp_path)) == (0, "", [])
+
+
 def test_replacing_keeps_links_and_permissions(old, tmp_path):
     old.chmod(0o640)
     (tmp_path / "link.h5").symlink_to(old)

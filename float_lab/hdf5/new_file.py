@@ -8,6 +8,8 @@ __all__ = ['PatientFile', 'new_file']
 # %% ../../nbs/hdf5/13_new_file.ipynb #203ef9e7
 import io
 import os
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -64,6 +66,23 @@ class PatientFile(io.FileIO):
 def new_file(path: str | os.PathLike[str], overwrite: bool) -> Iterator[tuple[h5py.File, PatientFile]]:
     "An empty HDF5 file and the file under it. It becomes `path` if the block ends without an error."
     with replacing(path, overwrite) as partial, PatientFile(partial, os.fspath(path)) as disk:
-        with h5py.File(disk, "w", libver=("v110", "v110"), track_order=True) as file:
+        file = h5py.File(disk, "w", libver=("v110", "v110"), track_order=True)
+        try:
             yield file, disk
+        finally:
+            _close(file)
         disk.check()
+
+
+def _close(file: h5py.File) -> None:
+    "Close a file, and hold Ctrl-C back until that is done: to HDF5 it would be one more failed write."
+    if threading.current_thread() is not threading.main_thread():
+        return file.close()
+    pressed = []
+    handler = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    try:
+        file.close()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if pressed:
+        signal.raise_signal(signal.SIGINT)
