@@ -92,8 +92,8 @@ def element_bits(element: Element) -> int:
 
 def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
     "`shape` as a tuple, if an array could have it."
-    whole = isinstance(shape, list | tuple) and len(shape) <= 32 and all(type(n) is int and n >= 0 for n in shape)
-    if not whole or math.prod(filter(None, shape)) >> 58:
+    whole = type(shape) in (list, tuple) and len(shape) <= 32 and {*map(type, shape)} <= {int}
+    if not whole or (shape and min(shape) < 0) or math.prod(filter(None, shape)) >> 58:
         raise ValueError(f"tensor {name!r} has the impossible shape {shape!r:.100}")
     return tuple(shape)
 

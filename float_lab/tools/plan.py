@@ -8,10 +8,13 @@ __all__ = ['SCALAR', 'COORDINATE', 'VECTOR', 'ZEROS', 'SPARED', 'matches', 'Plan
 # %% ../../nbs/tools/22_plan.ipynb #314c5209
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
+from operator import itemgetter
 from typing import Any
+
+import numpy as np
 
 from ..core.format import Format
 from ..files.flat import element_for, element_of
@@ -57,25 +60,25 @@ class Planner:
     how: Rounding
     output: FileType
     roles: Mapping[str, str]  # which tensors are a "coordinate" or "gridded"
+    _sorted: dict[Any, list[tuple[int, Layout]]] = field(default_factory=dict, init=False)
 
     def plan(self, arrays: Mapping[str, LazyArray], only: Any, keep: Any) -> Iterator[tuple[str, Converted | str]]:
         "For each name, the converted tensor or the reason for keeping it."
         selected = matches(only or (), arrays, "only")
         chosen = _with_aliases(selected.values(), arrays)
         kept = _with_aliases(matches(keep or (), arrays, "keep").values(), arrays)
-        spared = cache(lambda name: arrays[name].dtype.kind != "f" or self._spared(arrays[name]))
-        named = _with_aliases((names for names in selected.values() if all(map(spared, names))), arrays)
+        usual = cache(lambda name: self._usual(arrays[name]))
+        naming = (names for names in selected.values() if all(isinstance(usual(name), str) for name in names))
+        named = _with_aliases(naming, arrays)
         for name, array in arrays.items():
-            if array.dtype.kind != "f":
-                yield name, _not_floats(array)
-            elif name in kept or not self.formats:
+            if name in kept:
                 yield name, "as asked"
             elif selected and name not in chosen:
                 yield name, "not selected"
-            elif name not in named and (reason := spared(name)):
-                yield name, reason
+            elif name in named and usual(name) in SPARED:
+                yield name, self._one(array) if self.max_error is None else self._smallest(array, named=True)
             else:
-                yield name, self._one(array) if self.max_error is None else self._smallest(array, name in named)
+                yield name, self._smallest(array, named=False) if (step := usual(name)) is None else step
 
     def size_of(self, layout: Layout) -> int:
         "Bytes that `layout` takes in the output."
@@ -86,17 +89,21 @@ class Planner:
         held = array.layout and not self.output.refusal(element_of(array), array.size)
         return self.size_of(array.layout) if held and array.layout else array.size * array.dtype.itemsize
 
-    def _spared(self, array: LazyArray) -> str | None:
-        if not self.formats or (self.formats == [fp32] and array.dtype.itemsize <= 4):
-            return None
-        if array.size == 1:
-            return SCALAR
-        if self.roles.get(array.name) == "coordinate":
-            return COORDINATE
-        if array.ndim == 1 and all(isinstance(fmt, Scheme) for fmt in self.formats):
-            return VECTOR
-        converted = self._one(array) if self.max_error is None else ""
-        return ZEROS if isinstance(converted, Converted) and flushes(converted) else None
+    def _usual(self, array: LazyArray) -> Converted | str | None:
+        "What becomes of a tensor that is not named; None if trials must tell."
+        if array.dtype.kind != "f":
+            return _not_floats(array)
+        if not self.formats:
+            return "as asked"
+        if self.formats != [fp32] or array.dtype.itemsize > 4:
+            if array.size == 1:
+                return SCALAR
+            if self.roles.get(array.name) == "coordinate":
+                return COORDINATE
+            if array.ndim == 1 and all(isinstance(fmt, Scheme) for fmt in self.formats):
+                return VECTOR
+        step = self._one(array) if self.max_error is None else None
+        return ZEROS if isinstance(step, Converted) and flushes(step) else step
 
     def _one(self, array: LazyArray) -> Converted | str:
         layout = layout_for(array.shape, array.dtype, self.formats[0])
@@ -109,15 +116,21 @@ class Planner:
     def _smallest(self, array: LazyArray, named: bool) -> Converted | str:
         original = Original(array, self.how)
         scaled = (array.ndim > 1 or named) and array.name not in self.roles and not original.has_fills
-        layouts = [layout_for(array.shape, array.dtype, f) for f in self.formats if scaled or isinstance(f, Format)]
-        layouts = [layout for layout in layouts if not self.output.refusal(element_for(layout.format), array.size)]
         if array.size <= 8 * SLAB:  # read once for all the trials
             original.slabs = list(array.slabs()).copy
         limit = self.kept_size(array)
-        for layout in sorted(layouts, key=self.size_of):
-            if self.size_of(layout) < limit and is_within(Converted(original, layout), self.max_error or 0):
+        for size, layout in self._candidates(array.shape, array.dtype, scaled):
+            if size < limit and is_within(Converted(original, layout), self.max_error or 0):
                 return Converted(Original(array, self.how), layout)
         return "nothing smaller is accurate enough"
+
+    def _candidates(self, shape: tuple[int, ...], dtype: np.dtype, scaled: bool) -> list[tuple[int, Layout]]:
+        "The layouts that the output can hold, with their sizes, smallest first."
+        if (key := (shape, dtype, scaled)) not in self._sorted:
+            layouts = (layout_for(shape, dtype, f) for f in self.formats if scaled or isinstance(f, Format))
+            held = (each for each in layouts if not self.output.refusal(element_for(each.format), each.size))
+            self._sorted[key] = sorted(((self.size_of(each), each) for each in held), key=itemgetter(0))
+        return self._sorted[key]
 
 # %% ../../nbs/tools/22_plan.ipynb #4bcba450
 def identity(array: LazyArray) -> Any:

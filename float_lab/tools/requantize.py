@@ -8,14 +8,17 @@ __all__ = ['Rounding', 'Original', 'Converted', 'flushes', 'is_within']
 # %% ../../nbs/tools/21_requantize.ipynb #f7e4872c
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 
 from ..core.format import Format
 from ..core.ranges import flat_boxes
 from ..hdf5.fills import Markers, check_same_cells
+from ..hdf5.tensors import Hdf5Array
 from ..quant.checks import FlushError, QuantizeError
 from ..quant.encoding import encoder_for
 from ..quant.inputs import reader
@@ -38,7 +41,8 @@ class Original:
     "A float tensor that is about to be converted, and what is known of it."
 
     def __init__(self, array: LazyArray, how: Rounding) -> None:
-        self.array, self.how, self.markers = array, how, Markers.of(array)
+        self.array, self.how = array, how
+        self.markers = Markers.of(array) if isinstance(array, Hdf5Array) else Markers({})
         self.has_fills = not all(np.isnan(value).all() for value in self.markers.values.values())
         self.slabs: Callable[[], Iterable[np.ndarray]] = array.slabs
 
@@ -61,8 +65,9 @@ class Converted(LazyArray):
         self.original, self.target, self.stats = original, layout, ErrorStats()
 
     def packed_slabs(self, size: int = SLAB) -> Iterator[dict[str, np.ndarray]]:
+        slabs = self.quantize(self.original.slabs())
         try:
-            yield from self.quantize(self.original.slabs())
+            yield from _one_ahead(slabs) if self.size > SLAB else slabs
         except QuantizeError as error:
             raise type(error)(f"tensor {self.name!r}: {error}") from None
 
@@ -78,7 +83,8 @@ class Converted(LazyArray):
                 counts = ~original.markers.mask(values)
                 rounded = self._rounded(values, quantizer.seen - values.size)
                 self.stats.add(values[counts], rounded[counts], layout.format)
-        yield quantizer.finish()
+        if rest := quantizer.finish():
+            yield rest
 
     def read(self, start: int, stop: int) -> np.ndarray:
         "A range of the rounded values, for an unscaled format."
@@ -98,6 +104,15 @@ class Converted(LazyArray):
         encoder.round_trip(lambda a, b: read(a - start, b - start), start, start + values.size, back)
         return back
 
+
+def _one_ahead(slabs: Iterator[Any]) -> Iterator[Any]:
+    "Make each slab while the one before it is written, which takes only one core."
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, slabs, None)
+        while (slab := coming.result()) is not None:
+            coming = pool.submit(next, slabs, None)
+            yield slab
+
 # %% ../../nbs/tools/21_requantize.ipynb #0da30fc7
 def flushes(converted: Converted) -> bool:
     "Whether a tensor that is not all zeros would become all zeros."
@@ -106,7 +121,7 @@ def flushes(converted: Converted) -> bool:
         survives = fmt.smallest_subnormal
     else:
         survives = max(2 * fmt.element.max * fmt.scale.smallest_subnormal * (not fmt.tensor_scale), 2.0**-100)
-    if np.any(np.abs(array.read(0, min(array.size, 256))) >= np.float64(survives)):
+    if any(abs(value) >= survives for value in array.read(0, min(array.size, 32)).tolist()):
         return False
     largest = 0.0
     for values in converted.original.slabs():
