@@ -1,5 +1,6 @@
 """`gpu.linear` against float64 products of the CPU's decoded weights."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -8,7 +9,10 @@ import pytest
 
 import float_lab as fl
 from float_lab import gpu
+from float_lab.gpu.kernels import choice
+from float_lab.gpu.kernels.choice import default_choice
 from float_lab.gpu.kernels.strips import Strip
+from float_lab.gpu.kernels.tiles import Tiles, candidate_tiles
 from float_lab.quant.scheme import Integer, Scheme
 
 MADE_UP = [fl.Format(4, 6), fl.Format(6, 2, bias=40, specials="fn"), Scheme(Integer(3, signed=True), "bf16", 24)]
@@ -46,13 +50,18 @@ def test_formats(fmt):
 @pytest.mark.slow
 @pytest.mark.parametrize("fmt", fl.list_formats(), ids=str)
 def test_every_named_format_in_every_family(fmt):
-    for m, k in [(1, 1024), (1, 1001), (6, 1024), (130, 256)]:
+    for m, k in [(1, 1024), (1, 1001), (6, 1024)]:
         check(weight(75, k, fmt), m)
+    check(weight(75, 256, fmt), 130, candidate_tiles(130, 75, 256)[0])
 
 
-@pytest.mark.parametrize("m", [1, 3, 17, 150])
-def test_families(m, gpu_mode):
-    check(weight(70, 576, "int4_asym"), m)
+@pytest.mark.parametrize("m, n", [(1, 70), (3, 70), (17, 70), (150, 2001)])
+def test_the_families_that_a_real_gpu_runs(m, n, gpu_mode):
+    q, real = weight(n, 576, "int4_asym"), copy.copy(gpu.device())
+    real.is_software = False
+    kernel = default_choice(real, q.layout, m)
+    assert isinstance(kernel, Tiles) == (m == 150)
+    check(q, m, kernel)
 
 
 @pytest.mark.parametrize(
@@ -68,12 +77,12 @@ def test_families(m, gpu_mode):
     ],
 )
 def test_layouts(n, k, fmt, axis):
-    for m in (2, 100):
-        check(weight(n, k, fmt, axis), m)
+    check(weight(n, k, fmt, axis), 2)
+    check(weight(n, k, fmt, axis), 40, Tiles(16, 16, 8, 4, 4))
 
 
 @pytest.mark.parametrize(
-    "strip", [Strip(1, 1, 4, 1, 1, 1), Strip(1, 2, 16, 32, 1, 8), Strip(8, 2, 4, 2, 4, 32), Strip(2, 1, 32, 1, 64, 2)]
+    "strip", [Strip(1, 1, 4, 1, 1, 1), Strip(1, 2, 16, 32, 1, 4), Strip(8, 2, 4, 2, 8, 16), Strip(2, 1, 32, 1, 64, 2)]
 )
 def test_any_strip(strip, gpu_mode):
     check(weight(67, 1056, "nvfp4"), 11, strip)
@@ -109,12 +118,12 @@ def test_plain_weights():
     assert_product(gpu.linear(x, gpu.tensor(w)[3:7]), x, w[3:7])
 
 
-@pytest.mark.parametrize("m", [1, 100])
-def test_the_weight_is_never_expanded(m, monkeypatch):
+@pytest.mark.parametrize("m, kernel", [(1, None), (40, Tiles(16, 16, 8, 4, 4))])
+def test_the_weight_is_never_expanded(m, kernel, monkeypatch):
     w, x = gpu.tensor(weight(256, 2048, "int4")), gpu.tensor(normal(m, 2048))
     sizes, allocate = [], gpu.device().allocate
     monkeypatch.setattr(gpu.device(), "allocate", lambda nbytes: sizes.append(nbytes) or allocate(nbytes))
-    gpu.linear(x, w)
+    gpu.linear(x, w, kernel=kernel)
     assert 0 < sum(sizes) < 4 * w.size
 
 
@@ -129,8 +138,8 @@ def test_empty():
     "n, k, fmt, axis", [(700, 416, "int4_asym", None), (300, 333, "tf32", None), (333, 500, "nvfp4", 0)]
 )
 def test_operands_past_the_binding_limit(n, k, fmt, axis, small_bindings):
-    for m in (2, 130):
-        check(weight(n, k, fmt, axis), m)
+    check(weight(n, k, fmt, axis), 70, Strip(2, 2, 8, 2, 8, 2))
+    check(weight(n, k, fmt, axis), 70, Tiles(16, 16, 8, 4, 4))
 
 
 def test_a_row_past_the_binding_limit_is_refused(small_bindings):
@@ -166,6 +175,48 @@ def test_refusals():
         gpu.linear(np.ones(32), weight(5, 32, fl.Format(10, 5)))
     with pytest.raises(ValueError, match="power of two"):
         Strip(3, 1, 8, 1, 1, 1)
+    with pytest.raises(ValueError, match="cannot multiply"):
+        gpu.linear(np.ones(32), w, kernel=Strip(16, 1, 32, 32, 1, 8))
+    with pytest.raises(TypeError, match="kernel must be"):
+        gpu.linear(np.ones(32), w, kernel="fast")
     w.free()
     with pytest.raises(ValueError, match="freed"):
         gpu.linear(np.ones(32), w)
+
+
+@pytest.fixture
+def untuned():
+    yield
+    choice.tuned.clear()
+
+
+def test_tuning_is_used_and_kept(tmp_path, monkeypatch, untuned):
+    q, path = weight(64, 64, "int8"), tmp_path / "my gpu.json"
+    slow, fast = Strip(1, 1, 4, 1, 1, 1), Strip(1, 2, 8, 2, 4, 1)
+    monkeypatch.setattr("float_lab.gpu.kernels.tuning.candidates", lambda layout, m: [slow, fast])
+    times = gpu.tune(q, rows=3, file=path)[3]
+    assert set(times) == {slow, fast} and 0 < min(times.values()) == next(iter(times.values()))
+    assert choice.choose(q.layout, 4) == next(iter(times))
+    assert choice.choose(q.layout, 5) not in times
+    check(q, 3)
+
+    choice.tuned.clear()
+    monkeypatch.delattr("float_lab.gpu.kernels.tuning.sweep")
+    assert gpu.tune(q, rows=[3], file=path) == {3: times}
+    assert choice.choose(q.layout, 3) == next(iter(times))
+
+
+@pytest.mark.parametrize("text", ["notes", "{}", "[1]", '{"float_lab_tuning": {"a": [["Strip", {"rows": 1}, 1]]}}'])
+def test_tuning_leaves_other_files_alone(tmp_path, text):
+    (path := tmp_path / "other.json").write_text(text)
+    with pytest.raises(ValueError, match=r"other\.json is not a file that gpu\.tune wrote"):
+        gpu.tune(weight(64, 64, "int8"), 1, path)
+    assert path.read_text() == text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("m", [1, 2, 8, 40])
+def test_every_candidate(m, gpu_mode):
+    q = weight(130, 2080, "q4_0")
+    for kernel in choice.candidates(q.layout, m):
+        check(q, m, kernel)

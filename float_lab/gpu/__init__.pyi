@@ -33,3 +33,4 @@ from .kernels.linear import linear as linear
 from .kernels.linear import matmul_nbits as matmul_nbits
 from .kernels.quantize import quantize as quantize
 from .loading import load as load
+from .kernels.tuning import tune as tune

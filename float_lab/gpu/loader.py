@@ -14,7 +14,16 @@ from typing import Any
 from ..core.format import Format
 from .arithmetic import ARITHMETIC
 from .decoding import decoder, function, u32
-from .runs import code_at, fits_half, half_element, half_is_exact, half_specials, integer_element
+from float_lab.gpu.runs import (
+    code_at,
+    fits_half,
+    half_element,
+    half_gain,
+    half_integer,
+    half_is_exact,
+    half_specials,
+    integer_element,
+)
 from .runtime import device
 from ..quant.lookup import get_format
 from ..quant.scheme import Integer, Scheme
@@ -59,6 +68,11 @@ class Loader:
     def has_minimum(self) -> bool:
         "Whether blocks add a minimum to their values."
         return isinstance(self.format, Scheme) and self.format.rule == "minimum"
+
+    @property
+    def uses_half(self) -> bool:
+        "Whether small floats and integers are widened by way of fp16."
+        return self.native_half and not self.exact
 
     @cached_property
     def bindings(self) -> dict[str, str]:
@@ -109,32 +123,52 @@ def _fetching(loader: Loader) -> str:
     )
 
 # %% ../../nbs/gpu/23_loader.ipynb #48571f06
-def _field(part: str, bits: int) -> str:
-    mask = u32((1 << bits) - 1)
+def _field(part: str, bits: int) -> tuple[list[str], str]:
+    "WGSL that loads the words around field `b` of a part, and WGSL that takes the field from them."
+    first, shift, mask = f"stored.{part}[0]", f"((b * {bits}u) & 31u)", u32((1 << bits) - 1)
     if 32 % bits == 0:
-        return f"((${part}[b / {32 // bits}u] >> ((b * {bits}u) & 31u)) & {mask})"
-    word, shift = word_of("b", bits), f"((b * {bits}u) & 31u)"
-    return f"(((${part}[{word}] >> {shift}) | ((${part}[{word} + 1u] << 1u) << (31u - {shift}))) & {mask})"
+        return [f"${part}[b / {32 // bits}u]"], f"(({first} >> {shift}) & {mask})"
+    loads = [f"${part}[{word_of('b', bits)} + {j}u]" for j in range(2)]
+    return loads, f"((({first} >> {shift}) | ((stored.{part}[1] << 1u) << (31u - {shift}))) & {mask})"
+
+
+def _scale_decoder(loader: Loader) -> str:
+    scale = loader.format.scale
+    if not (loader.uses_half and fits_half(scale)):
+        return decoder("$decode_scale", scale)
+    value = f"{half_element(0, scale, '$scale_specials')} * {half_gain(scale)!r}f"
+    return function("$scale_specials(pair: u32) -> u32", half_specials(scale)) + function(
+        "$decode_scale(code: u32) -> u32", ["let words = array(code);", f"return bitcast<u32>({value});"]
+    )
 
 
 def _blocks(loader: Loader) -> str:
     fmt, source = loader.format, "struct $Block { scale: f32, zero: f32, minimum: f32 }\n"
-    scale, zero, minimum = "1.0", "0.0", "0.0"
+    scale, zero, minimum, loads = "1.0", "0.0", "0.0", {"scales": ["0u"]}
     if isinstance(fmt, Scheme):
-        source += decoder("$decode_scale", fmt.scale)
-        scale = f"bitcast<f32>($decode_scale({_field('scales', fmt.scale.bits)}))"
+        source += _scale_decoder(loader)
+        loads["scales"], code = _field("scales", fmt.scale.bits)
+        scale = f"bitcast<f32>($decode_scale({code}))"
         if fmt.tensor_scale and not loader.exact:
             scale += " * bitcast<f32>($tensor_scale[0])"
-        stored = f"bitcast<f32>($decode_scale({_field('offsets', fmt.scale.bits)}))"
+        if fmt.offset_bits:
+            loads["offsets"], code = _field("offsets", fmt.offset_bits)
         if fmt.rule == "symmetric":
             zero = f"{1 << (fmt.element.bits - 1)}.0"
         elif fmt.rule == "zero_point":
-            zero = f"f32({_field('offsets', fmt.offset_bits)})"
+            zero = f"f32({code})"
         elif fmt.rule == "float_zero":
-            zero = stored
+            zero = f"bitcast<f32>($decode_scale({code}))"
         elif fmt.rule == "minimum":
-            minimum = stored
-    return source + function("$block(b: u32) -> $Block", [f"return $Block({scale}, {zero}, {minimum});"])
+            minimum = f"bitcast<f32>($decode_scale({code}))"
+    members = ", ".join(f"{part}: array<u32, {len(words)}>" for part, words in loads.items())
+    fetched = ", ".join(f"array({', '.join(words)})" for words in loads.values())
+    return (
+        f"{source}struct $Stored {{ {members} }}\n"
+        + function("$fetch_block(b: u32) -> $Stored", [f"return $Stored({fetched});"])
+        + function("$decode_block(stored: $Stored, b: u32) -> $Block", [f"return $Block({scale}, {zero}, {minimum});"])
+        + function("$block(b: u32) -> $Block", ["return $decode_block($fetch_block(b), b);"])
+    )
 
 # %% ../../nbs/gpu/23_loader.ipynb #38cb779f
 def _run_function(loader: Loader, name: str, steps: list[str], quads: list[str]) -> str:
@@ -146,11 +180,14 @@ def _run_function(loader: Loader, name: str, steps: list[str], quads: list[str])
 def _elements(loader: Loader) -> str:
     fmt, indices, source = loader.format, range(loader.run), ""
     element, float_zero = element_of(fmt), isinstance(fmt, Scheme) and fmt.rule == "float_zero"
+    gain = 1.0
     if isinstance(element, Integer):
-        values = [integer_element(i, element, "0.0" if float_zero else "block.zero") for i in indices]
-    elif loader.native_half and not loader.exact and fits_half(element):
+        widen = half_integer if loader.uses_half and 8 % element.bits == 0 else integer_element
+        values = [widen(i, element, "0.0" if float_zero else "block.zero") for i in indices]
+    elif loader.uses_half and fits_half(element):
         source = function("$specials(pair: u32) -> u32", half_specials(element))
-        values = [half_element(i, element, "$specials") for i in indices]
+        gain = min(max(half_gain(element), 1.0), 2.0**15)  # more would cost a sum of products its range
+        values = [f"{half_element(i, element, '$specials')} * {half_gain(element) / gain!r}f" for i in indices]
     else:
         source = decoder("$decode", element)
         values = [f"bitcast<f32>($decode({code_at(i, element.bits)}))" for i in indices]
@@ -159,7 +196,12 @@ def _elements(loader: Loader) -> str:
         less = "bitcast<vec4<f32>>(sum4(bitcast<vec4<u32>>({}), bitcast<u32>(block.zero) ^ SIGN))"
         quads = [(less if loader.exact else "{} - block.zero").format(quad) for quad in quads]
     steps = [f"let e{i} = {value};" for i, value in enumerate(values)]
-    return source + _run_function(loader, "elements", steps, quads)
+    whole = [f"reduced[{j}] * $gain" if gain > 1 else f"reduced[{j}]" for j in range(len(quads))]
+    return (
+        f"{source}const $gain = {gain}f;\n"
+        + _run_function(loader, "reduced", steps, quads)
+        + _run_function(loader, "elements", ["let reduced = $reduced(words, block);"], whole)
+    )
 
 
 def _values(loader: Loader) -> str:

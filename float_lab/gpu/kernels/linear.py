@@ -11,11 +11,11 @@ from typing import Any
 
 from ...core.arrays import as_array
 from ...formats.ieee import fp32
-from .choice import choose
+from .choice import Choice, choose
 from .elementwise import apply
+from .sgemm import tiled_linear
 from .slabs import strip_linear
 from .strips import Strip
-from ..runtime import device
 from ..tensors import PackedTensor, Tensor, operand, tensor
 from ...quant.layout import Layout
 from ...quant.onnx import from_operands
@@ -43,7 +43,7 @@ def linear(
     w: Any,  # `(N, K)`, in any format or scheme
     bias: Any = None,  # `(N,)`
     *,
-    kernel: Strip | None = None,  # one of the candidates that `gpu.tune` times; by default chosen for you
+    kernel: Choice | None = None,  # one of the candidates that `gpu.tune` times; by default chosen for you
 ) -> Tensor:
     "`x @ w.T + bias` in float32, of shape `(..., N)`. The weight is never expanded in GPU memory."
     x, w, bias = operand(x), packed_weight(w), None if bias is None else operand(bias)
@@ -53,11 +53,13 @@ def linear(
         raise ValueError(f"x must have shape (..., {k}) for a weight of shape {w.shape}, not {x.shape}{hint}")
     if bias is not None and bias.shape != (n,):
         raise ValueError(f"bias must have shape ({n},) for a weight of shape {w.shape}, not {bias.shape}")
+    if not isinstance(kernel, Choice | None):
+        raise TypeError(f"kernel must be one of the candidates that gpu.tune returns, not {kernel!r}")
     m = math.prod(batch)
     if 0 in (m, n, k):
         return apply("x", {"x": 0.0 if bias is None else bias}, out=Tensor.empty((*batch, n)))
-    kernel = kernel or choose(device(), w.layout, m)
-    out = strip_linear(x if len(batch) == 1 else x.reshape(m, k), w, bias, kernel)
+    kernel, rows = kernel or choose(w.layout, m), x if len(batch) == 1 else x.reshape(m, k)
+    out = strip_linear(rows, w, bias, kernel) if isinstance(kernel, Strip) else tiled_linear(rows, w, bias, kernel)
     return out if len(batch) == 1 else Tensor(out.buffer, (*batch, n))
 
 # %% ../../../nbs/gpu/kernels/43_linear.ipynb #667718bb

@@ -30,14 +30,21 @@ def slab_rows(layout: Layout, target: Device) -> int:
         )
     return rows
 
+# %% ../../../nbs/gpu/kernels/41_slabs.ipynb #58c64e0d
+def _shuffle(strip: Strip, target: Device) -> int:
+    return min(strip.near, target.subgroup_size or 1, 8)
+
 
 def fits(strip: Strip, layout: Layout, target: Device) -> bool:
-    "Whether the device can run `strip` on this weight. lavapipe cuts long loops short, which needs more lanes."
+    "Whether the device can run `strip` on this weight."
     threads = min(target.limits[f"max-compute-{limit}"] for limit in ("invocations-per-workgroup", "workgroup-size-x"))
-    loops = layout.shape[1] // (strip.lanes * strip.run) + strip.rows * strip.columns * (strip.lanes + 2)
-    return strip.threads <= threads and loops < target.loop_limit
+    terms, _, stride = strip.partial_shape(_shuffle(strip, target))
+    memory = 16 * (strip.tile_size + 1) + 4 * terms * stride
+    loops = layout.shape[1] // (strip.lanes * strip.run) + strip.rows * strip.columns * (terms + 2)
+    has_room = strip.threads <= threads and memory <= target.limits["max-compute-workgroup-storage-size"]
+    return has_room and loops < target.loop_limit
 
-# %% ../../../nbs/gpu/kernels/41_slabs.ipynb #58c64e0d
+# %% ../../../nbs/gpu/kernels/41_slabs.ipynb #9c318417
 class _Slab(NamedTuple):
     kernel: Kernel
     section: Section
@@ -53,7 +60,6 @@ def _plan(target: Device, layout: Layout, strip: Strip, has_bias: bool) -> list[
     if not fits(strip, layout, target):
         raise ValueError(f"{strip} cannot multiply by a {layout.shape} weight on {target.name}")
     (rows, length), step, transposed = layout.stored_shape, slab_rows(layout, target), layout.axis is not None
-    shuffle = min(strip.near, target.subgroup_size or 1, 8)
     blocking, access = Blocking.of(layout, strip.run), access_of(layout, strip.run)
     slabs = []
     for first in range(0, rows, step):
@@ -61,7 +67,7 @@ def _plan(target: Device, layout: Layout, strip: Strip, has_bias: bool) -> list[
         part = section(layout, first * length - skipped, (first + count) * length)
         first_n, first_k, n, k = (0, first, length, count) if transposed else (first, 0, count, length)
         addend: Any = "out" if first_k else "bias" if has_bias else "nothing"
-        kernel = strip_kernel(Variant(strip, layout.format, blocking, access, addend, shuffle))
+        kernel = strip_kernel(Variant(strip, layout.format, blocking, access, addend, _shuffle(strip, target)))
         params = (*layout.shape[::-1], n, k, skipped, *((1, length) if transposed else (length, 1)), *part.params)
         slabs.append(_Slab(kernel, part, first_n, first_k, addend == "bias", -(-n // strip.width), params))
     return slabs

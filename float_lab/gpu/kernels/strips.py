@@ -34,8 +34,8 @@ class Strip:
     def __post_init__(self) -> None:
         if not all(type(n) is int and n > 0 and n & (n - 1) == 0 for n in astuple(self)):
             raise ValueError(f"every field of a Strip is a power of two: got {self}")
-        if not (4 <= self.run <= 32 and self.rows * self.columns <= 128 and self.columns * self.threads <= 2048):
-            raise ValueError(f"a Strip has runs of 4 to 32, 128 sums a thread and 2,048 a row at most: got {self}")
+        if not (4 <= self.run <= 64 and self.rows * self.columns <= 128):
+            raise ValueError(f"a Strip has runs of 4 to 64 and at most 128 sums a thread: got {self}")
 
     @property
     def lanes(self) -> int:
@@ -52,6 +52,22 @@ class Strip:
         "Columns of the result that a workgroup finishes."
         return self.columns * self.teams
 
+    @property
+    def pitch(self) -> int:
+        "The distance between a lane's `vec4`s in the tile. The padding puts consecutive writes in different banks."
+        return self.lanes + max(32 // self.run, 1) % 8
+
+    @property
+    def tile_size(self) -> int:
+        "The `vec4`s of workgroup memory that hold one step of `x`."
+        return self.rows * self.run // 4 * self.pitch
+
+    def partial_shape(self, shuffle: int) -> tuple[int, int, int]:
+        "The terms left of each sum after the shuffles, the rows that finish at once, and the floats of a term."
+        terms = self.lanes // shuffle
+        rows = max(1, min(self.rows, 2048 // (terms * self.width)))
+        return terms, rows, rows * self.width + self.teams % 32 * (rows * self.width % 32 == 0)
+
 # %% ../../../nbs/gpu/kernels/40_strips.ipynb #05b9854c
 Access = Literal["aligned", "ragged", "scattered"]
 
@@ -59,32 +75,31 @@ Access = Literal["aligned", "ragged", "scattered"]
 def access_of(layout: Layout, run: int) -> Access:
     "The fastest way to read the rows of an `(N, K)` weight, `run` values at a time."
     blocking = Blocking.of(layout, run)
-    in_rows = blocking.kind == "single" or (layout.merged == 1 and (blocking.block or run) % run == 0)
-    if layout.axis is not None or not in_rows:
+    block, aligned = blocking.block or run, layout.shape[1] % run == 0
+    if layout.axis is not None or (layout.merged > 1 and blocking.kind != "single"):
         return "scattered"
-    return "ragged" if layout.shape[1] % run else "aligned"
+    if aligned and block % 4 == 0 and (block % run == 0 or run % block == 0):
+        return "aligned"
+    return "scattered" if block % run else "ragged"
 
 # %% ../../../nbs/gpu/kernels/40_strips.ipynb #4a927150
 _KERNEL = """
-var<workgroup> partial: array<f32, {partial_size}>;
+var<workgroup> tile: array<vec4<f32>, {strip.tile_size}>;
 
 fn add_dot(a: vec4<f32>, b: vec4<f32>, sum: f32) -> f32 {{
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }}
 
-// Add up what the lanes have left in `partial`, and write the results.
-fn finish(thread: u32, first_m: u32, first_n: u32) {{
-    for (var i = thread; i < {outputs}u; i += {strip.threads}u) {{
-        var total = 0.0;
-        for (var term = 0u; term < {terms}u; term++) {{
-            total += partial[term * {stride}u + i];
-        }}
-        let m = first_m + i / {strip.width}u;
-        let n = first_n + i % {strip.width}u;
-        if (m < params.m && n < params.n) {{
-            let at = params.out_start + m * params.out_stride + n;
-            out[at] = total{addend};
-        }}
+// The i-th vec4 of the step of x that begins at row first_m and column first_k.
+fn fetch_x(first_m: u32, first_k: u32, i: u32) -> vec4<f32> {{
+    let m = min(first_m + i / {step_quads}u % {strip.rows}u, params.m - 1u);
+    return x_at(params.x_start + m * params.x_stride, first_k + i % {step_quads}u * 4u);
+}}
+
+fn stage_x(i: u32, values: vec4<f32>) {{
+    if (i < {strip.rows}u * {step_quads}u) {{
+        let quad = i / {step_quads}u * {run_quads}u + i % {run_quads}u;
+        tile[quad * {strip.pitch}u + i / {run_quads}u % {strip.lanes}u] = values;
     }}
 }}
 
@@ -95,17 +110,36 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3<u32>, @builtin(local_invocatio
     let first_n = group.y * {strip.width}u;
     let team = thread / {strip.near}u % {strip.teams}u;
     let lane = thread / ({strip.near}u * {strip.teams}u) * {strip.near}u + thread % {strip.near}u;
+    let last_run = (params.k - 1u) / {strip.run}u;
     {setup}
-    for (var run = lane; run * {strip.run}u < params.k; run += {strip.lanes}u) {{
-        let k = run * {strip.run}u;
-        {step}
+    var first_k = 0u;
+    {first_fetch}
+    loop {{
+        {stage}
+        workgroupBarrier();
+        let k = first_k + lane * {strip.run}u;
+        first_k += {step_quads}u * 4u;
+        if (first_k < params.k) {{
+            {next_fetch}
+        }}
+        if (k < params.k) {{
+            {multiply}
+        }}
+        if (first_k >= params.k) {{ break; }}
+        workgroupBarrier();
     }}
     {reduction}
 }}
 """
 
-# Four values from column k on, as zeros past the end of the row: what lies there may be NaN.
+_ALIGNED_READS = """
+fn x_at(row: u32, k: u32) -> vec4<f32> {
+    return x[(row + min(k, params.k - 4u)) / 4u];
+}
+"""
+
 _GUARDED_READS = """
+// Four values from column k on, as zeros past the end of the row: what lies there may be NaN.
 fn inside(k: u32, values: vec4<f32>) -> vec4<f32> {
     return select(vec4(0.0), values, k + vec4(0u, 1u, 2u, 3u) < vec4(params.k));
 }
@@ -138,88 +172,142 @@ class Variant(NamedTuple):
     shuffle: int  # neighbouring lanes that are summed within their subgroup; 1 without subgroups
 
 
+def _x_loads(strip: Strip) -> range:
+    return range(0, strip.rows * strip.lanes * strip.run // 4, strip.threads)
+
+
+def _blocks(v: Variant) -> list[int]:
+    "For each block in a run, the block whose fetch brings its scale too: narrow scales share a word."
+    if v.access == "scattered":
+        return []
+    widths = [v.format.scale.bits, v.format.offset_bits or 1] if isinstance(v.format, Scheme) else [32]
+    shared = 1 if any(32 % bits for bits in widths) else 32 // max(widths)
+    return [b // shared * shared for b in range(max(v.strip.run // (v.blocking.block or v.strip.run), 1))]
+
+
+def _block_index(v: Variant, column: int, k: str, block: int) -> str:
+    return f"first_block{column}" + (f" + {k} / {v.blocking.block}u + {block}u" if v.blocking.block else "")
+
+
 def _setup(v: Variant) -> Iterable[str]:
-    x_unit, w_unit = (4, v.strip.run) if v.access == "aligned" else (1, 1)
-    for m in range(v.strip.rows):
-        yield f"let x_row{m} = (params.x_start + min(first_m + {m}u, params.m - 1u) * params.x_stride) / {x_unit}u;"
+    yield " ".join(f"var next_x{i}: vec4<f32>;" for i in _x_loads(v.strip))
     for c in range(v.strip.columns):
         n = f"min(first_n + team + {c * v.strip.teams}u, params.n - 1u)"
-        yield f"let w_start{c} = params.w_start + {n} * params.n_step;"
-        yield f"let w_row{c} = w_start{c} / {w_unit}u;"
-        yield f"let first_block{c} = block_of(w_start{c});"
+        yield f"let start{c} = params.w_start + {n} * params.n_step;"
+        yield f"let first_block{c} = block_of(start{c});"
+        yield " ".join([f"var next_words{c}: w_Run;", *(f"var next_block{c}_{b}: w_Stored;" for b in {*_blocks(v)})])
         yield " ".join(f"var sum{m}_{c} = 0.0;" for m in range(v.strip.rows))
 
+
+def _fetch(v: Variant) -> Iterable[str]:
+    length = v.strip.run
+    yield from (f"next_x{i} = fetch_x(first_m, first_k, thread + {i}u);" for i in _x_loads(v.strip))
+    yield f"let run = min(first_k / {length}u + lane, last_run);"
+    for c in range(v.strip.columns * (v.access != "scattered")):
+        aligned, ragged = f"w_fetch(start{c} / {length}u + run)", f"w_fetch_at(start{c} + run * {length}u)"
+        yield f"next_words{c} = {aligned if v.access == 'aligned' else ragged};"
+        for b in {*_blocks(v)}:
+            yield f"next_block{c}_{b} = w_fetch_block({_block_index(v, c, f'run * {length}u', b)});"
+
+
+def _stage(v: Variant) -> Iterable[str]:
+    yield from (f"stage_x(thread + {i}u, next_x{i});" for i in _x_loads(v.strip))
+    for c in range(v.strip.columns):
+        blocks = (f"let stored{c}_{b} = next_block{c}_{b};" for b in {*_blocks(v)})
+        yield " ".join([f"let words{c} = next_words{c};", *blocks])
+
 # %% ../../../nbs/gpu/kernels/40_strips.ipynb #db978562
-def _step(v: Variant, loader: Loader) -> Iterable[str]:
-    rows, columns, quads = range(v.strip.rows), range(v.strip.columns), range(v.strip.run // 4)
-    aligned, scattered = v.access == "aligned", v.access == "scattered"
+def _multiply(v: Variant, loader: Loader) -> Iterable[str]:
+    rows, columns, quads = range(v.strip.rows), range(v.strip.columns), v.strip.run // 4
+    aligned, scattered, blocks = v.access == "aligned", v.access == "scattered", _blocks(v) or [0]
     scale_sums = len(rows) == 1 and not scattered and not loader.has_minimum
-    if not scattered:
-        block_in_row = f" + k / {v.blocking.block}u" if v.blocking.block else ""
-        for c in columns:
-            yield f"let words{c} = " + (f"w_fetch(w_row{c} + run);" if aligned else f"w_fetch_at(w_row{c} + k);")
-            yield f"let block{c} = w_block(first_block{c}{block_in_row});"
-        for c in columns:
-            yield f"let values{c} = w_{'elements' if scale_sums else 'values'}(words{c}, block{c});"
-    if scale_sums:
-        yield " ".join(f"var run_sum0_{c} = 0.0;" for c in columns)
-    for j in quads:
-        k = f"k + {4 * j}u"
-        for c in columns:
-            values = f"w_at(w_row{c}, {k})" if scattered else f"values{c}[{j}]"
-            yield f"let w{c}_{j} = {values if aligned else f'inside({k}, {values})'};"
-        for m in rows:
-            yield f"let x{m}_{j} = " + (f"x[x_row{m} + k / 4u + {j}u];" if aligned else f"x_at(x_row{m}, {k});")
+    for b, fetched in enumerate(blocks):
+        for c in () if scattered else columns:
+            yield f"let block{c}_{b} = w_decode_block(stored{c}_{fetched}, {_block_index(v, c, 'k', b)});"
+            yield f"let values{c}_{b} = w_{'reduced' if scale_sums else 'values'}(words{c}, block{c}_{b});"
+        if scale_sums:
+            yield " ".join(f"var part{c}_{b} = 0.0;" for c in columns)
+        for j in range(b * quads // len(blocks), (b + 1) * quads // len(blocks)):
+            k = f"k + {4 * j}u"
             for c in columns:
-                total = f"run_sum0_{c}" if scale_sums else f"sum{m}_{c}"
-                yield f"{total} = add_dot(x{m}_{j}, w{c}_{j}, {total});"
-    if scale_sums:
-        yield from (f"sum0_{c} = fma(run_sum0_{c}, block{c}.scale, sum0_{c});" for c in columns)
+                values = f"w_at(start{c}, {k})" if scattered else f"values{c}_{b}[{j}]"
+                yield f"let w{c}_{j} = {values if aligned else f'inside({k}, {values})'};"
+            for m in rows:
+                yield f"let x{m}_{j} = tile[{(m * quads + j) * v.strip.pitch}u + lane];"
+                for c in columns:
+                    total = f"part{c}_{b}" if scale_sums else f"sum{m}_{c}"
+                    yield f"{total} = add_dot(x{m}_{j}, w{c}_{j}, {total});"
+        if scale_sums:
+            yield from (f"sum0_{c} = fma(part{c}_{b} * w_gain, block{c}_{b}.scale, sum0_{c});" for c in columns)
 
 # %% ../../../nbs/gpu/kernels/40_strips.ipynb #eb544b6d
-def _reduction(v: Variant, rows_at_once: int, stride: int) -> Iterable[str]:
-    strip = v.strip
-    for level, m, c in product(range(v.shuffle.bit_length() - 1), range(strip.rows), range(strip.columns)):
-        yield f"sum{m}_{c} += subgroupShuffleXor(sum{m}_{c}, {1 << level}u);"
-    yield f"let slot = lane / {v.shuffle}u * {stride}u + team;"
-    for first in range(0, strip.rows, rows_at_once):
-        if first:
-            yield "workgroupBarrier();"
-        yield f"if (lane % {v.shuffle}u == 0u) {{"
-        for m, c in product(range(rows_at_once), range(strip.columns)):
-            yield f"    partial[slot + {m * strip.width + c * strip.teams}u] = sum{first + m}_{c};"
-        yield from ("}", "workgroupBarrier();", f"finish(thread, first_m + {first}u, first_n);")
+_FINISH = """
+var<workgroup> partial: array<f32, {terms} * {stride}>;
 
-
-PARAMS = ("x_start", "bias_start", "out_start", "m", "x_stride", "out_stride", "n", "k", "w_start", "n_step", "k_step")
+// Add up what the lanes have left in `partial`, and write the results.
+fn finish(thread: u32, first_m: u32, first_n: u32) {{
+    for (var i = thread; i < {outputs}u; i += {strip.threads}u) {{
+        var total = 0.0;
+        for (var term = 0u; term < {terms}u; term++) {{
+            total += partial[term * {stride}u + i];
+        }}
+        let m = first_m + i / {strip.width}u;
+        let n = first_n + i % {strip.width}u;
+        if (m < params.m && n < params.n) {{
+            let at = params.out_start + m * params.out_stride + n;
+            out[at] = total{addend};
+        }}
+    }}
+}}
+"""
 _ADDENDS = {"nothing": "", "bias": " + bias[params.bias_start + n]", "out": " + out[at]"}
+
+
+def _reduction(v: Variant) -> tuple[str, list[str]]:
+    "The function `finish`, and the steps that lead to it."
+    strip, shuffle = v.strip, v.shuffle
+    terms, rows, stride = strip.partial_shape(shuffle)
+    sums = [f"sum{m}_{c}" for m, c in product(range(strip.rows), range(strip.columns))]
+    steps = [
+        f"{s} += subgroupShuffleXor({s}, {1 << level}u);" for level in range(shuffle.bit_length() - 1) for s in sums
+    ]
+    steps.append(f"let slot = lane / {shuffle}u * {stride}u + team;")
+    for first in range(0, strip.rows, rows):
+        now = sums[first * strip.columns : (first + rows) * strip.columns]
+        steps += ["workgroupBarrier();"] * (first > 0) + [f"if (lane % {shuffle}u == 0u) {{"]
+        steps += [f"    partial[slot + {i * strip.teams}u] = {total};" for i, total in enumerate(now)]
+        steps += ["}", "workgroupBarrier();", f"finish(thread, first_m + {first}u, first_n);"]
+    sizes = dict(terms=terms, stride=stride, outputs=rows * strip.width)
+    return _FINISH.format(strip=strip, addend=_ADDENDS[v.addend], **sizes), steps
+
+# %% ../../../nbs/gpu/kernels/40_strips.ipynb #79a03847
+PARAMS = ("x_start", "bias_start", "out_start", "m", "x_stride", "out_stride", "n", "k", "w_start", "n_step", "k_step")
 
 
 @cache
 def strip_kernel(v: Variant) -> Kernel:
     "The kernel that reads `x`, the weight's parts and perhaps `bias`, and writes `out`."
-    strip, loader = v.strip, Loader("w", v.format, v.strip.run)
-    terms = strip.lanes // v.shuffle
-    rows_at_once = max(1, min(strip.rows, 2048 // (terms * strip.width)))
-    outputs = rows_at_once * strip.width
-    stride = outputs + strip.teams % 32 * (outputs % 32 == 0)  # so that lanes write to different banks
+    strip, loader, aligned = v.strip, Loader("w", v.format, v.strip.run), v.access == "aligned"
+    finish, reduction = _reduction(v)
+
+    def lines(steps: Iterable[str], depth: int) -> str:
+        return ("\n" + "    " * depth).join(steps)
+
     main = _KERNEL.format(
         strip=strip,
-        outputs=outputs,
-        terms=terms,
-        stride=stride,
-        partial_size=terms * stride,
-        addend=_ADDENDS[v.addend],
-        setup="\n    ".join(_setup(v)),
-        step="\n        ".join(_step(v, loader)),
-        reduction="\n    ".join(_reduction(v, rows_at_once, stride)),
+        run_quads=strip.run // 4,
+        step_quads=strip.lanes * strip.run // 4,
+        setup=lines(_setup(v), 1),
+        first_fetch=lines(_fetch(v), 1),
+        stage=lines(_stage(v), 2),
+        next_fetch=lines(_fetch(v), 3),
+        multiply=lines(_multiply(v, loader), 3),
+        reduction=lines(reduction, 1),
     )
-    aligned = v.access == "aligned"
+    bias = {"bias": "f32"} if v.addend == "bias" else {}
     return Kernel(
-        loader.source + v.blocking.source + _GUARDED_READS * (not aligned) + main,
-        reads={"x": "vec4<f32>" if aligned else "f32"}
-        | loader.bindings
-        | ({"bias": "f32"} if v.addend == "bias" else {}),
+        loader.source + v.blocking.source + (_ALIGNED_READS if aligned else _GUARDED_READS) + finish + main,
+        reads={"x": "vec4<f32>" if aligned else "f32"} | loader.bindings | bias,
         writes={"out": "f32"},
         params=dict.fromkeys(PARAMS, "u32") | SECTION_PARAMS,
         checks=False,

@@ -1,0 +1,48 @@
+"""`gpu.linear` on 4-bit weights beside ONNX Runtime and torch, and on every other format beside a plain copy."""
+
+import numpy as np
+import torch
+from gpu_timing import copy_rate, cuda_seconds
+from harness import report, save, wanted
+from linear_support import Weight
+
+import float_lab as fl
+from float_lab import gpu
+from float_lab.gpu.timing import wall_seconds
+
+K = 4096
+ORT, TORCH = "ONNX Runtime f32", "torch int4"
+
+
+def torch_int4(m, n, count):
+    """torch's CUDA kernel, with blocks of 32 and bf16 activations, scales and zeros: as many bytes as our weight."""
+    if not torch.cuda.is_available():
+        return {}
+    codes = torch.randint(0, 256, (n, K // 2), dtype=torch.uint8, device="cuda")
+    packed = torch._convert_weight_to_int4pack(codes, 8)
+    x, scales = (torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in [(m, K), (K // 32, n, 2)])
+    return {
+        TORCH: cuda_seconds(torch._weight_int4pack_mm, [(x, packed.clone(), 32, scales.clone()) for _ in range(count)])
+    }
+
+
+if wanted("int4"):
+    weights = {n: Weight(n, K, "int4") for n in (4096, 14336)}
+    for m, n, against, target in [(1, 4096, ORT, 4), (1, 14336, TORCH, 1.3), (16, 4096, ORT, 5), (512, 4096, ORT, 2)]:
+        w = weights[n]
+        count = len(w.on_gpu)
+        peers = w.onnx_runtime(m, rotate=count) | w.onnx_runtime(m, np.float16, count) | torch_int4(m, n, count)
+        goal = dict(against=against, target=target) if against in peers else {}
+        report("int4 linear", f"M={m} K={K} N={n}", w.seconds(m), peers, **goal)
+
+if wanted("formats"):
+    for fmt in [*fl.list_formats(), fl.Format(4, 6)]:
+        if not fmt.name.endswith("_ceil"):  # the same kernels as their twins
+            w = Weight(14336, K, fmt)
+            copy = {"copy": w.q.nbytes / copy_rate()}
+            report("one row, any format", fmt.name, w.seconds(1), copy, target=0.6, work=w.q.nbytes / 1e9, unit="GB/s")
+
+if wanted("call"):
+    report("linear from Python", "M=1 K=64 N=64", Weight(64, 64, "int4").seconds(1, wall_seconds), {})
+
+save("gpu_linear", gpu.device().name)

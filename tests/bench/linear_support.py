@@ -1,0 +1,48 @@
+"""What the two benchmarks of `gpu.linear` share."""
+
+import numpy as np
+from ort_support import has_webgpu, op_seconds
+
+import float_lab as fl
+from float_lab import gpu
+from float_lab.gpu.kernels.tuning import copies
+from float_lab.gpu.timing import gpu_seconds
+from float_lab.quant.layout import Layout
+
+rng = np.random.default_rng(0)
+PERIOD = 128
+
+
+class Weight:
+    """A random `(n, k)` weight. Its rows repeat, which no kernel can exploit, so that it is quick to make and check."""
+
+    def __init__(self, n, k, fmt):
+        values = rng.standard_normal((PERIOD, k), np.float32)
+        few = fl.quantize(values if getattr(fl.get_format(fmt), "signed", True) else abs(values), fmt, saturate=True)
+        layout = Layout.of((n, k), few.format)
+        self.q = fl.Quantized(
+            layout, {part: np.resize(few.parts[part], size) for part, size in layout.part_nbytes.items()}
+        )
+        self.values, self.on_gpu = np.float64(few.dequantize()), copies(gpu.tensor(self.q))
+
+    def seconds(self, m, timer=gpu_seconds, **options):
+        """The time of `gpu.linear` on `m` rows, once the first and last rows of the result have been checked."""
+        n, k = self.q.shape
+        x = rng.standard_normal((m, k), np.float32)
+        on_gpu, step = gpu.tensor(x), max(m - 1, 1)
+        exact = (x[::step] @ self.values.T)[:, np.arange(n) % PERIOD]
+        y = gpu.linear(on_gpu, self.on_gpu[-1], **options)[::step].numpy()
+        assert abs(y - exact).max() <= 1e-5 * abs(exact).max()
+        return timer(lambda w: gpu.linear(on_gpu, w, **options), [(w,) for w in self.on_gpu], repeats=3)
+
+    def onnx_runtime(self, m, dtype=np.float32, rotate=1):
+        """{name: seconds} for MatMulNBits on the WebGPU provider, or nothing where that cannot run."""
+        if not has_webgpu():
+            return {}
+        (n, k), operands = self.q.shape, self.q.to_onnx()
+        x = rng.standard_normal((m, k), np.float32).astype(dtype)
+        inputs = [x, [operands["b"]] * rotate, [operands["scales"].astype(dtype)] * rotate]
+        extra = int(np.clip(2e11 / (m * n * k), 4, 128))
+        attributes = dict(K=k, N=n, bits=operands["bits"], block_size=operands["block_size"])
+        time = op_seconds("MatMulNBits", inputs, chains=(rotate + 1, rotate + 1 + extra), runs=5, **attributes)
+        return {f"ONNX Runtime f{8 * x.itemsize}": time}
