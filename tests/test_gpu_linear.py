@@ -102,6 +102,18 @@ def test_an_infinite_activation_gives_an_infinity():
     assert gpu.linear(x, fl.quantize(np.ones((2, 45)), "int4")).numpy().tolist() == [[np.inf, np.inf]]
 
 
+@pytest.mark.parametrize("fmt", ["mxfp4", "nvfp4", "int4", "bf16"])
+@pytest.mark.parametrize("x_size, w_size", [(1e-6, 1e37), (1e30, 1e-30), (1e-25, 1)])
+def test_extreme_magnitudes(fmt, x_size, w_size):
+    x, q = normal(1, 192) * np.float32(x_size), fl.quantize(normal(37, 192) * np.float32(w_size), fmt)
+    assert_product(gpu.linear(x, q), x, q.dequantize())
+
+
+@pytest.mark.parametrize("fmt, run", [("nvfp4", 32), ("int2_asym", 64), ("int4_asym_block4_fp16", 32)])
+def test_runs_that_cover_several_blocks(fmt, run):
+    check(weight(21, 448, fmt), 1, Strip(1, 2, run, 4, 2, 1))
+
+
 def test_views_and_batches():
     q, x, bias = weight(20, 64, "int4"), normal(4, 3, 130), normal(41)
     w, on_gpu, bias_on_gpu = gpu.tensor(q), gpu.tensor(x), gpu.tensor(bias)
