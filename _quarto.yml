@@ -1,4 +1,4 @@
-# `make docs` copies this file and the prepared notebooks to _proc/, so paths are relative to nbs/.
+# `make docs` copies this file and the prepared notebooks to _proc/pages/, so paths are relative to nbs/.
 project:
   type: website
 
@@ -28,22 +28,35 @@ website:
     type: overlay
   navbar:
     left:
-      - { text: Tutorial, href: guides/00_tutorial.ipynb }
+      - { text: Guides, href: guides/00_tutorial.ipynb }
       - { text: Formats, href: formats/00_ieee.ipynb }
+      - { text: CPU, href: core/01_format.ipynb }
+      - { text: Files, href: files/07_opening.ipynb }
+      - { text: GPU, href: gpu/06_tensors.ipynb }
+      - { text: Tools, href: tools/03_plots_format.ipynb }
       - { text: API, href: reference/float_lab.md }
-      - { text: Benchmarks, href: guides/08_benchmarks.ipynb }
+  # One sidebar for each tab. Quarto's time for a page grows with the length of its sidebar.
   sidebar:
-    style: docked
-    collapse-level: 1
-    contents:
-      - { text: Home, href: index.ipynb }
-      - { section: Guides, contents: guides/*.ipynb }
-      - { section: Formats, contents: formats/*.ipynb }
-      - { section: Schemes and quantising, contents: quant/*.ipynb }
-      - { section: HDF5, contents: hdf5/*.ipynb }
-      - { section: Files, contents: files/*.ipynb }
-      - { section: GPU, contents: gpu/*.ipynb }
-      - { section: GPU kernels, contents: gpu/kernels/*.ipynb }
-      - { section: Plots and tools, contents: tools/*.ipynb }
-      - { section: Core, contents: core/*.ipynb }
-      - { section: API reference, contents: reference/*.md }
+    - title: Guides
+      style: docked
+      contents: [{ text: Home, href: index.ipynb }, { auto: guides/*.ipynb }]
+    - title: Formats
+      contents:
+        - { section: Unscaled formats, contents: formats/*.ipynb }
+        - { section: Scaled schemes, contents: "quant/0[0-6]_*.ipynb" }
+    - title: CPU
+      contents:
+        - { section: Core, contents: core/*.ipynb }
+        - { section: Quantising, contents: [{ auto: [quant/*.ipynb, "!quant/0[0-6]_*.ipynb"] }] }
+    - title: Files
+      contents:
+        - { section: Any file, contents: files/*.ipynb }
+        - { section: HDF5, contents: hdf5/*.ipynb }
+    - title: GPU
+      contents:
+        - { section: Kernels, contents: gpu/kernels/*.ipynb }
+        - { section: Tensors and the device, contents: gpu/*.ipynb }
+    - title: Tools
+      contents: tools/*.ipynb
+    - title: API
+      contents: reference/*.md

@@ -2,12 +2,16 @@
 .PHONY: lab docs docs-check docs-serve
 SITE_TOOLS := $(CURDIR)/.tools/site
 
-lab: $(ENV) ## Open the notebooks in JupyterLab
-	$(BIN)/python -c "import jupyterlab" 2>/dev/null || $(BIN)/python -m pip install --quiet -e ".[lab]"
+# The examples in the notebooks check themselves against gfloat and ONNX Runtime.
+$(VENV)/.lab: $(ENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[lab,gguf]" gfloat onnxruntime pytest
+	touch $@
+
+lab: $(VENV)/.lab ## Open the notebooks in JupyterLab
 	$(BIN)/jupyter lab nbs/guides/00_tutorial.ipynb --ServerApp.root_dir=.
 
 # Quarto finds its parts through the variables that conda's activation scripts set.
-docs: $(ENV) ## Build the site in _docs/ from the notebooks' stored outputs
+docs: $(DEV) ## Build the site in _docs/ from the notebooks' stored outputs
 	.ci/conda-tool site quarto=1.9 lychee=0.23
 	export CONDA_PREFIX="$(SITE_TOOLS)" PATH="$(SITE_TOOLS)/bin:$$PATH"; \
 	for script in "$$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$$script"; done; \

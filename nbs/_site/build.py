@@ -4,20 +4,21 @@
 """
 
 import ast
+import json
 import os
 import re
 import shutil
-import sys
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fastcore.nbio import mk_cell, read_nb, write_nb
 from nbdev.frontmatter import FrontmatterProc
 from nbdev.process import NBProcessor
 from nbdev.processors import strip_ansi
-from nbdev.quarto_render import render_quarto
 from reference import PACKAGES, public_names, reference_page
 
-NBS, STAGE, SITE = Path("nbs"), Path("_proc"), Path("_docs")
+NBS, STAGE, SITE = Path("nbs"), Path("_proc/pages"), Path("_docs")
 # Code blocks, headings and links are matched so that they stay as they are.
 MENTION = re.compile(r"^```.*?^```|^#+ [^\n]*|\[[^\]\n]*\]\(|`(?P<name>[\w.]+)(?:\(\))?`|`[^`\n]*`", re.M | re.S)
 
@@ -104,7 +105,7 @@ def stage() -> None:
     pages.sort(key=lambda page: (page.stem != "index", page))
     definitions = find_definitions(pages)
     targets = link_targets(definitions)
-    shutil.rmtree(STAGE, ignore_errors=True)
+    shutil.rmtree(STAGE.parent, ignore_errors=True)
     (STAGE / "reference").mkdir(parents=True)
     shutil.copy("_quarto.yml", STAGE)
     shutil.copy(NBS / "_site/theme.scss", STAGE)
@@ -114,7 +115,32 @@ def stage() -> None:
         (STAGE / f"reference/{package}.md").write_text(reference_page(package, definitions), "utf-8")
 
 
+def render(parts: list[str]) -> Path:
+    """Render some folders in a copy of the project, since two Quartos cannot share one. Returns their site."""
+    copy = STAGE.with_name(parts[0])
+    shutil.copytree(STAGE, copy)
+    subprocess.run(["quarto", "render", *parts, "--log-level", "warning"], cwd=copy, check=True)
+    return copy / "_site"
+
+
+def build(workers: int) -> None:
+    """Share the pages among the workers and merge their sites."""
+    # Whole folders, because Quarto reads the project again for each name that it is given.
+    folders = sorted(filter(Path.is_dir, STAGE.iterdir()), key=lambda folder: -len(list(folder.rglob("*"))))
+    shares: list[list[Path]] = [[] for _ in folders[:workers]]
+    for folder in folders:
+        min(shares, key=lambda share: sum(len(list(f.rglob("*"))) for f in share)).append(folder)
+    shares[-1].append(STAGE / "index.ipynb")  # last, to replace the redirect that the others write in its place
+    with ThreadPoolExecutor(workers) as pool:
+        sites = list(pool.map(render, [[path.name for path in share] for share in shares]))
+    shutil.rmtree(SITE, ignore_errors=True)
+    for site in sites:
+        shutil.copytree(site, SITE, dirs_exist_ok=True)
+    entries = [entry for site in sites for entry in json.loads((site / "search.json").read_bytes())]
+    (SITE / "search.json").write_text(json.dumps(entries))
+
+
 if __name__ == "__main__":
     stage()
-    if "--stage-only" not in sys.argv:
-        render_quarto(STAGE, SITE, n_workers=min(os.cpu_count() or 1, 8))
+    build(os.cpu_count() or 1)
+    print(f"The site is in {SITE}/. `make docs-serve` shows it, with search.")
