@@ -33,7 +33,9 @@ def test_every_float32(dtype):
         def compare(a, b):
             x = np.arange(start + a, start + b, dtype=np.uint32).view(np.float32)
             with np.errstate(all="ignore"):
-                expected = x.astype(dtype)
+                # Rounding keeps the order, so equal ends settle a span. NumPy is very slow where fp16 overflows.
+                first, last = x[[0, -1]].astype(dtype)
+                expected = np.full(x.size, first) if first == last else x.astype(dtype)
                 differ = codes[a:b] != expected.view(f.code_dtype)  # allowed only between two NaN
                 return np.count_nonzero(~(np.isnan(expected[differ]) & np.isnan(codes[a:b][differ].view(dtype))))
 

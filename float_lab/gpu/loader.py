@@ -53,7 +53,7 @@ class Loader:
 
     name: str  # the prefix of every binding and function
     format: Any  # a format, a scheme or its name
-    run: int = 32  # elements that a thread takes at once: a multiple of 4, within one block
+    run: int = 4  # elements that a thread takes at once: a multiple of 4, within one block
     exact: bool = False  # whether values have the CPU's very bits; then a shader takes one such loader at most
     native_half: bool = field(default_factory=lambda: half_is_exact(device()))  # whether to decode by way of fp16
 
@@ -210,12 +210,25 @@ def _values(loader: Loader) -> str:
 
 
 def _exact_values(loader: Loader) -> str:
-    value = "bitcast<vec4<u32>>(elements[{}])"
-    if isinstance(loader.format, Scheme):
-        value = f"product4({value}, bitcast<u32>(block.scale))"
-        if loader.format.tensor_scale:
-            value = f"product4({value}, $tensor_scale[0])"
-        if loader.has_minimum:
-            value = f"sum4({value}, bitcast<u32>(block.minimum))"
-    quads = [f"bitcast<vec4<f32>>({value.format(j)})" for j in range(loader.run // 4)]
-    return _run_function(loader, "values", ["let elements = $elements(words, block);"], quads)
+    fmt, steps, value = loader.format, ["let elements = $elements(words, block);"], "bitcast<vec4<u32>>(elements[{j}])"
+
+    def quads(lane: str) -> list[str]:
+        return [f"bitcast<vec4<f32>>({value.format(j=j, lane=lane)})" for j in range(loader.run // 4)]
+
+    if isinstance(fmt, Scheme):
+        chain = [("product", "bitcast<u32>(block.scale)")]
+        chain += [("product", "$tensor_scale[0]")] * fmt.tensor_scale
+        chain += [("sum", "bitcast<u32>(block.minimum)")] * loader.has_minimum
+        for operation, operand in chain:
+            value = f"{{lane}}{operation}4({value}, {operand})"
+        if _always_tame(fmt):  # then one test of the block stands for the tests of every step
+            tame = " && ".join(f"tame({operand})" for _, operand in chain)
+            steps.append(f"if {tame} {{ return array({', '.join(quads('hardware_'))}); }}")
+    return _run_function(loader, "values", steps, quads(""))
+
+
+def _always_tame(scheme: Scheme) -> bool:
+    element = scheme.element
+    if isinstance(element, Integer):
+        return scheme.rule != "float_zero"
+    return element.specials == "none" and element.smallest_subnormal >= 2**-30 and element.max < 2**30

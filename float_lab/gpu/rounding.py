@@ -27,14 +27,8 @@ fn noise(i: u32) -> u32 {
 
 # %% ../../nbs/gpu/25_rounding.ipynb #14bd746b
 _CUT = """
-fn {name}_magnitude(x: u32, random: u32) -> u32 {{
-    var lifted = i32(x & ~SIGN);
-    if {lowest} < 1 && lifted < 0x800000 {{  // the format has normal values among float32's subnormals
-        lifted = bitcast<i32>(bitcast<f32>(u32(lifted) | ONE) - 1.0) - (126 << 23);
-    }}
-    let base = select(min(lifted >> 23u, {lowest}), clamp(lifted >> 23u, 1, max({lowest}, 1)), {lowest} >= 1);
-    let exact = select(bitcast<u32>(lifted - ((base - 1) << 23u)), 0u, {lowest} < 1 && (x << 1u) == 0u);
-    let distance = u32(23 - {mantissa_bits} + {lowest} - base);
+// Cuts `distance` bits off `exact`, and rounds.
+fn {name}_cut(x: u32, exact: u32, distance: u32, random: u32) -> u32 {{
     let cut = min(distance, 31u);
     let code = (exact >> cut) - {no_zero}u;
     var fraction = (exact << (31u - cut)) & ~SIGN;
@@ -43,16 +37,35 @@ fn {name}_magnitude(x: u32, random: u32) -> u32 {{
         fraction >>= min(distance - cut, 31u);
         limit = random >> 1u;
     }}
-    let rounded = code + u32(fraction > limit);
+    return code + u32(fraction > limit);
+}}
+
+// For a value that is normal in float32 and in the format, the cut is always at the same place.
+fn {name}_normal(x: u32, random: u32) -> u32 {{
+    return {name}_cut(x, (x & ~SIGN) - {rebias}, 23u - {mantissa_bits}u, random);
+}}
+
+fn {name}_magnitude(x: u32, random: u32) -> u32 {{
+    if {lowest} == 1 && {no_zero}u == 0u {{ return {name}_normal(x, random); }}  // the subnormals are float32's
+    var lifted = i32(x & ~SIGN);
+    if {lowest} < 1 && lifted < 0x800000 {{  // the format has normal values among float32's subnormals
+        lifted = bitcast<i32>(bitcast<f32>(u32(lifted) | ONE) - 1.0) - (126 << 23);
+    }}
+    let base = select(min(lifted >> 23u, {lowest}), clamp(lifted >> 23u, 1, max({lowest}, 1)), {lowest} >= 1);
+    let exact = select(bitcast<u32>(lifted - ((base - 1) << 23u)), 0u, {lowest} < 1 && (x << 1u) == 0u);
+    let rounded = {name}_cut(x, exact, u32(23 - {mantissa_bits} + {lowest} - base), random);
     return select(rounded, 0u, {no_zero}u != 0u && rounded >= SIGN);
 }}
 
 fn {name}_signed(code: u32, x: u32) -> u32 {{
-    return code | select(0u, select({sign_mask}u, {zero_sign}u, code == 0u), x >= SIGN);
+    return code | ((x >> 31u) * select({sign_mask}u, {zero_sign}u, code == 0u));
 }}
 
 fn {name}(x: u32, random: u32) -> vec2<u32> {{
     let size = x & ~SIGN;
+    if size - {least}u < {normal_span}u && ({unsigned} == 0 || x < SIGN) {{
+        return vec2({name}_signed({name}_normal(x, random), x), {NONZERO_IN}u | {NONZERO_OUT}u);
+    }}
     let code = {name}_magnitude(x, random);
     let nonzero = select(0u, {NONZERO_IN}u, size != 0u) | select(0u, {NONZERO_OUT}u, (code | {no_zero}u) != 0u);
     var found = vec2(code, nonzero);
@@ -73,6 +86,8 @@ def _clamped_steps(name: str, f: Format, rounding: str) -> list[str]:
     m, lowest = f.mantissa_bits, f.emin + 127
     steps = [f"let size = min(x & ~SIGN, {u32(float_bits(f.max))});"]
     adder_fits = f.subnormals and 1 <= m <= 21 and f.emin - m >= -125 and max(f.emax, f.emin) + 23 - m < 127
+    if not f.subnormals:  # nothing ordinary is under its smallest normal
+        return [*steps, f"return {name}_normal(size | (x & SIGN), random);"]
     if not (adder_fits and rounding.startswith("nearest")):
         return [*steps, f"return {name}_magnitude(size | (x & SIGN), random);"]
     return [
@@ -88,5 +103,8 @@ def encoder(name: str, f: Format, rounding: str = "nearest_even", saturate: bool
     "WGSL for `name`, `name_clamped` and `name_signed`, which round to `f`. They need `ARITHMETIC`."
     require_float32(f)
     fields = dict(zip(_FIELDS, cpu.rounding_fields(f, rounding, saturate), strict=True))
-    general = _CUT.format_map(vars(cpu) | fields | {"name": name, "stochastic": str(rounding == "stochastic").lower()})
+    least = max(f.emin + 127, 1) << 23
+    fields |= {"least": least, "normal_span": max(float_bits(f.max) - least, 0)}
+    words = {"name": name, "stochastic": str(rounding == "stochastic").lower(), "rebias": u32((f.emin + 126) << 23)}
+    general = _CUT.format_map(vars(cpu) | fields | words)
     return general + function(f"{name}_clamped(x: u32, random: u32) -> u32", _clamped_steps(name, f, rounding))

@@ -41,7 +41,8 @@ def _plain(f: Format, rounding: str, saturate: bool) -> list[str]:
     if not f.signed:
         ordinary += " && low <= SIGN"
     if not f.subnormals:
-        ordinary += " && (low << 1u) != 0u && (high << 1u) != 0u && (low ^ high) < SIGN"
+        least = _bits(max(f.smallest_normal, 2.0**-126))
+        ordinary += f" && min(low & ~SIGN, high & ~SIGN) >= {least} && (low ^ high) < SIGN"
     return [
         encoder("element", f, rounding, saturate),
         function(
@@ -77,10 +78,14 @@ def _wanted_steps(scheme: Scheme) -> list[str]:
             f"let wanted = quotient({wanted}, tensor_scale[0]);" if scheme.tensor_scale else f"let wanted = {wanted};"
         ]
     top = int(math.frexp(element.max)[0] * 2**24) if rule == "ceil" else 1 << 24
+    carry = (1 << 24) - 1 - top if rule == "ceil" else 0
     return [
-        "let parts = split(peak);",
-        f"let power = parts.power + {23 - element.emax} + i32(parts.significand > {u32(top)});",
-        f"let wanted = max(join(u32(peak != 0u), power), {_bits(scheme.scale.smallest_subnormal)});",
+        f"var wanted = ((peak + {u32(carry)}) & INF) - {u32(element.emax << 23)};",
+        f"if peak - LEAST >= MOST - LEAST || {str(abs(element.emax) > 60).lower()} {{",
+        "    let parts = split(peak);",
+        f"    wanted = join(u32(peak != 0u), parts.power + {23 - element.emax} + i32(parts.significand > {u32(top)}));",
+        "}",
+        f"wanted = max(wanted, {_bits(scheme.scale.smallest_subnormal)});",
     ]
 
 
@@ -148,12 +153,14 @@ def _divides_exactly(scheme: Scheme) -> bool:
 
 
 def _quick_steps(scheme: Scheme, rounding: str, by_reciprocal: bool) -> list[str]:
-    "Steps from `x` to `unrounded`, which rounds as the exact result does."
+    "Steps from `x` to a `sign` and a `size` that rounds as the exact result does."
     element = scheme.element
     if by_reciprocal:
         less = "apart(bitcast<f32>(x) - bitcast<f32>(scale.minimum))" if scheme.rule == "minimum" else "bitcast<f32>(x)"
         return [
-            f"let unrounded = bitcast<u32>(apart({less} * bitcast<f32>(scale.inverse)) + bitcast<f32>(scale.zero));"
+            f"let shifted = apart({less} * bitcast<f32>(scale.inverse)) + bitcast<f32>(scale.zero);",
+            "let size = u32(max(bitcast<i32>(shifted), 0));  // every negative value has code 0",
+            "let sign = 0u;",
         ]
     steps = ["var size = bitcast<u32>(bitcast<f32>(x) * bitcast<f32>(scale.inverse)) & ~SIGN;"]
     if not _divides_exactly(scheme):
@@ -166,15 +173,15 @@ def _quick_steps(scheme: Scheme, rounding: str, by_reciprocal: bool) -> list[str
             stop = stop if isinstance(element, Integer) or m > 16 else float_bits(element.max) - _SLACK
         close = f"((size + {_SLACK}u) & {u32(low_bits)}) <= {2 * _SLACK}u && size - {u32(start)} < {u32(stop - start)}"
         steps.append(f"if {close} {{ size = normal_quotient(x & ~SIGN, scale.divisor & ~SIGN); }}")
-    return [*steps, "let unrounded = size | ((x ^ scale.divisor) & select(0u, SIGN, (scale.divisor << 1u) != 0u));"]
+    return [*steps, "let sign = (x ^ scale.divisor) & select(0u, SIGN, (scale.divisor << 1u) != 0u);"]
 
 
 def _finish(scheme: Scheme, by_reciprocal: bool) -> list[str]:
-    "Steps from `unrounded` and its rounded `magnitude` to the code, and how far that is from the code of zero."
+    "Steps from a `sign` bit and a rounded `magnitude` to the code, and how far that is from the code of zero."
     element = scheme.element
     if not isinstance(element, Integer):
-        return ["return vec2(element_signed(magnitude, unrounded), magnitude);"]
-    whole = "select(i32(magnitude), -i32(magnitude), unrounded >= SIGN)" + " + origin" * (not by_reciprocal)
+        return ["return vec2(element_signed(magnitude, sign), magnitude);"]
+    whole = "select(i32(magnitude), -i32(magnitude), sign >= SIGN)" + " + origin" * (not by_reciprocal)
     return [
         "let origin = i32(bitcast<f32>(scale.zero));",
         f"let whole = clamp({whole}, {element.min_int}, {element.max_int});",
@@ -197,17 +204,20 @@ def _scaled(scheme: Scheme, rounding: str, saturate: bool) -> list[str]:
     ]
     # A product that the hardware flushes would round to zero anyway, but only in the nearest modes.
     tiny_is_zero = rounding.startswith("nearest") and target.smallest_subnormal > 2.0**-58
-    quick = _quick_steps(scheme, rounding, by_reciprocal)
+    quick, directed = _quick_steps(scheme, rounding, by_reciprocal), rounding in ("up", "down")
     return [
         encoder("element", target, rounding, saturate=True),
         encoder("to_scale", scheme.scale, saturate=True),
         decoder("from_scale", scheme.scale),
         function("apart(x: f32) -> f32", ["return bitcast<f32>(bitcast<u32>(x) ^ params.zero);"]),
-        function("finish(unrounded: u32, magnitude: u32, scale: Scale) -> vec2<u32>", _finish(scheme, by_reciprocal)),
+        function("finish(sign: u32, magnitude: u32, scale: Scale) -> vec2<u32>", _finish(scheme, by_reciprocal)),
         _scale_for(scheme, saturate, by_reciprocal),
         function(_ANY_CODE, any_code),
         function(_IS_ORDINARY, ["return scale.ordinary" + " && moderate(least)" * (not tiny_is_zero) + ";"]),
-        function(_ORDINARY_CODE, [*quick, "return finish(unrounded, element_clamped(unrounded, random), scale);"]),
+        function(
+            _ORDINARY_CODE,
+            [*quick, f"return finish(sign, element_clamped(size{' | sign' * directed}, random), scale);"],
+        ),
     ]
 
 

@@ -1,7 +1,7 @@
 """gpu.dequantize and gpu.quantize for every named format and scheme, against a copy of as many bytes.
 
 Rates count bytes read and written. A scale for the whole tensor takes two passes over the input, and both count.
-`quantize` is the GPU's time with check=False. `checked quantize` is a default call, which also waits for the GPU.
+`quantize` is the default call, which waits for the GPU to report its checks. `unchecked quantize` does not wait.
 """
 
 import numpy as np
@@ -14,6 +14,7 @@ from float_lab import gpu
 
 SIZE = 1 << 20 if gpu.device().is_software else 1 << 27
 TORCH_TYPES = dict(fp16=torch.float16, bf16=torch.bfloat16, e4m3fn=torch.float8_e4m3fn, e5m2=torch.float8_e5m2)
+UNCHECKED = ("tf32", "bf16", "e4m3fn", "fp8_row", "mxfp4", "nvfp4", "int4", "int4_asym")
 sample = np.random.default_rng(0).standard_normal(1 << 20, np.float32).clip(-5.9, 5.9)
 
 
@@ -38,7 +39,7 @@ def torch_times(name):
 def measure(fmt, columns=4096, rounding=None):
     usual = columns == 4096 and rounding is None
     case = fmt.name + f", rows of {columns}" * (columns != 4096) + f", {rounding}" * bool(rounding)
-    groups = ("dequantize", "quantize", "checked quantize") if usual else ("dequantize, other", "quantize, other")
+    groups = ("dequantize", "quantize", "unchecked quantize")
     if not any(wanted(f"{group} {case}") for group in groups):
         return
     x = sample[: sample.size // columns * columns].reshape(-1, columns)
@@ -60,10 +61,11 @@ def measure(fmt, columns=4096, rounding=None):
             target if usual else None,
             widening,
         )
-    time = gpu_seconds(lambda: gpu.quantize(t, fmt, rounding, seed=0, check=False), repeats=3)
-    row(groups[1], case, time, moved, 0.8 if usual else None, narrowing)
     if usual:
-        row(groups[2], case, wall_seconds(lambda: gpu.quantize(t, fmt), repeats=3), moved)
+        row(groups[1], case, wall_seconds(lambda: gpu.quantize(t, fmt), repeats=3), moved, 0.8, narrowing)
+    if not usual or fmt.name in UNCHECKED:
+        time = gpu_seconds(lambda: gpu.quantize(t, fmt, rounding, seed=0, check=False), repeats=3)
+        row(groups[2], case, time, moved, 0.8 if usual else None, narrowing)
 
 
 def small_calls():
@@ -72,7 +74,7 @@ def small_calls():
     for name in ("bf16", "mxfp4"):
         q = gpu.quantize(t, name)
         report("small calls", f"dequantize 128 {name}", wall_seconds(gpu.dequantize, [(q,)]), {})
-        report("small calls", f"checked quantize 128 {name}", wall_seconds(gpu.quantize, [(t, name)]), floor)
+        report("small calls", f"quantize 128 {name}", wall_seconds(gpu.quantize, [(t, name)]), floor)
 
 
 for fmt in [*fl.list_formats(), fl.get_format("e5m7")]:

@@ -54,7 +54,7 @@ def run_source(run: int, signed: bool, finite: bool = False) -> str:
             "return span_between(select(inner, negative, negative >= SIGN), select(inner, positive, positive < SIGN));",
         ]
     else:
-        span = [f"let peak = {folded('max', 'counted({})', run)};", "return span_between(peak, peak);"]
+        span = [f"let peak = {folded('max', 'counted({}) * 2u', run)} / 2u;", "return span_between(peak, peak);"]
     counted = "x" if signed else "select(0u, x & ~SIGN, (x & ~SIGN) < INF)" if finite else "x & ~SIGN"
     return (
         f"{_SPANS}const RUN = {run}u;\nalias Run = array<u32, RUN>;\n"

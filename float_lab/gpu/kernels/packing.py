@@ -60,7 +60,7 @@ def divide(layout: Layout, target: Device) -> tuple[Division, int]:
     for team_run in (run, 2 * run):
         team = block // team_run
         threads = max(THREADS, -(-team // 128) * 128)
-        if length and math.gcd(block, row) % team_run == 0 and _fits(threads, 1 + team_run * bits // 32, target):
+        if length and math.gcd(block, row) % team_run == 0 and _fits(threads, 3 + team_run * bits // 32, target):
             return Division(team_run, threads, "team" if team > 1 else "run", Blocking.of(layout, team_run)), length
     return Division(run, THREADS, "pass", Blocking.of(layout, run)), section_length(room)
 
@@ -100,7 +100,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 
     let v = load_run(i);
     let span = span_of(v);
-    let scale = block_scale(i, pooled(span, block_of(i) - block_of(start), thread), busy);
+    let scale = block_scale(i, pooled(select(Span(), span, busy), block_of(i) - block_of(start), thread), busy);
     let whole = i + RUN <= params.count && !(STRADDLED && block_of(i + RUN - 1u) != block_of(i));
     var packed: Packed;
     if whole && is_ordinary(scale, low_of(span), high_of(span), least_of(v)) {
@@ -156,6 +156,29 @@ fn pooled(span: Span, team: u32, thread: u32) -> Span {
 """
 
 
+_SMALL_TEAMS = """
+var<workgroup> pool: array<Span, THREADS + TEAM>;
+
+fn pooled(span: Span, team: u32, thread: u32) -> Span {
+    pool[thread] = span;
+    workgroupBarrier();
+    var found = Span();
+    for (var j = 0u; j < TEAM; j++) { found = max(found, pool[thread / TEAM * TEAM + j]); }
+    return found;
+}
+"""
+
+
+def _pooling(division: Division) -> str:
+    "WGSL for `pooled`. A few threads at known places read each other's spans; more than that merge theirs."
+    kind, block, _ = division.blocking
+    if division.extremes != "team":
+        return function("pooled(span: Span, team: u32, thread: u32) -> Span", ["return span;"])
+    if kind == "even" and block and block <= 8 * division.run:
+        return f"const TEAM = {block // division.run}u;{_SMALL_TEAMS}"
+    return _TEAMS
+
+
 def _start_of(division: Division) -> str:
     "WGSL for the first value of the nth block, or value, of a section."
     start = "n"
@@ -185,12 +208,7 @@ def _scales(fmt: Format | Scheme, extremes: str) -> str:
             "}",
             "return scale;",
         ]
-    pooling = (
-        _TEAMS
-        if extremes == "team"
-        else function("pooled(span: Span, team: u32, thread: u32) -> Span", ["return span;"])
-    )
-    return pooling + function("block_scale(i: u32, found: Span, busy: bool) -> Scale", steps)
+    return function("block_scale(i: u32, found: Span, busy: bool) -> Scale", steps)
 
 # %% ../../../nbs/gpu/kernels/12_packing.ipynb #3c7f43de
 _STAGED = """
@@ -236,7 +254,7 @@ def packing_kernel(fmt: Format | Scheme, rounding: str, saturate: bool, division
         *(f"const {name} = {u32(number)};\n" for name, number in numbers.items()),
         f"const STRADDLED = {str(blocking.straddled).lower()};\n",
         ARITHMETIC + NOISE + blocking.source + run_source(run, needs_signs(fmt)) + scaling(fmt, rounding, saturate),
-        _lanes(run, bits) + _start_of(division) + _scales(fmt, extremes) + storing + _SOURCE,
+        _lanes(run, bits) + _start_of(division) + _pooling(division) + _scales(fmt, extremes) + storing + _SOURCE,
     ]
     params = INPUT_PARAMS | {"share": "u32", "start": "vec2<u32>", "key": "vec2<u32>", "zero": "u32"}
     return Kernel("".join(source), reads, writes | {"status": "atomic<u32>"}, params, name=f"quantize {fmt}")
