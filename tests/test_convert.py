@@ -102,6 +102,11 @@ def test_what_is_spared_unless_it_is_named(tmp_path, out):
             kept("bf16", **{option: "L.Bias"})
 
 
+def test_a_broad_pattern_spares_even_when_nothing_else_is_left_to_convert(tmp_path, out):
+    np.savez(tmp_path / "m.npz", w=normal(4, 4, dtype=np.float16), lr=0.1)
+    assert fl.convert(tmp_path / "m.npz", out, "fp16", only="*").kept["lr"] == "scalar"
+
+
 def test_a_tensor_too_faint_for_its_scales_is_spared(tmp_path, out):
     np.save(tmp_path / "x.npy", normal(4, 32) * 1e-10)
     assert fl.convert(tmp_path / "x.npy", out, "q4_0").kept == {"x": "would become zeros"}

@@ -68,7 +68,11 @@ class Planner:
         chosen = _with_aliases(selected.values(), arrays)
         kept = _with_aliases(matches(keep or (), arrays, "keep").values(), arrays)
         usual = cache(lambda name: self._usual(arrays[name]))
-        naming = (names for names in selected.values() if all(isinstance(usual(name), str) for name in names))
+
+        def is_payload(name: str) -> bool:
+            return arrays[name].dtype.kind == "f" and usual(name) not in SPARED
+
+        naming = (names for names in selected.values() if not any(map(is_payload, names)))
         named = _with_aliases(naming, arrays)
         for name, array in arrays.items():
             if name in kept:
