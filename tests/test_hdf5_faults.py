@@ -46,7 +46,8 @@ def test_a_full_disk(old):
     script = """
 import errno, os, resource, sys, numpy, float_lab as fl
 x = numpy.ones(600_000, numpy.float32)
-for tensors in ({"x": x}, {"x": fl.quantize(x, "tf32")}, {"x": fl.quantize(x, "mxfp4")}, dict.fromkeys(map(str, range(500)), [1])):
+many = dict.fromkeys(map(str, range(500)), [1])
+for tensors in ({"x": x}, {"x": fl.quantize(x, "tf32")}, {"x": fl.quantize(x, "mxfp4")}, many):
     for limit in (0, 3000, 60_000):
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))
         try:
@@ -58,7 +59,8 @@ for tensors in ({"x": x}, {"x": fl.quantize(x, "tf32")}, {"x": fl.quantize(x, "m
         resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
 with fl.Writer(sys.argv[1] + ".later") as writer:
     writer["x"] = x
-print([link for fd in os.scandir("/proc/self/fd") if "partial" in (link := os.readlink(fd))] if sys.platform == "linux" else [])
+still_open = map(os.readlink, os.scandir("/proc/self/fd")) if sys.platform == "linux" else []
+print([name for name in still_open if "partial" in name])
 """
     before, result = old.read_bytes(), python(script, old)
     assert (result.returncode, result.stderr, result.stdout.splitlines()) == (0, "", ["True"] * 12 + ["[]"])
@@ -166,6 +168,7 @@ def relabel(node, **changes):
         ("tf32", lambda w: w.attrs.create("float_lab", [1, 2]), "not one string"),
         ("tf32", lambda w: w.id.write_direct_chunk((0, 0), b"short"), "5 bytes where"),
         ("e4m3fn", lambda w: w.write_direct(np.full(w.shape, 512.0)), "a number that e4m3fn does not have"),
+        ("mxfp4", lambda w: w.attrs.create("float_lab", '{"version": 1}'), "no valid 'format'"),
         ("mxfp4", lambda w: w.pop("scales"), "needs a dataset 'scales' of 8 bytes"),
         ("mxfp4", lambda w: relabel(w, shape=[10**9, 10**9]), "needs a dataset 'codes'"),
         ("mxfp4", lambda w: relabel(w, shape=[-4, -64]), "negative"),

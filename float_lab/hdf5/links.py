@@ -104,7 +104,10 @@ def walk(root: Any, follow_external: bool = False, open_datasets: bool = True) -
 def is_scaled(group: Any) -> bool:
     "Whether a group is a scaled tensor. One with a bad label counts, so that opening it reports the fault."
     try:
-        return bool(read_label(group).keys() - {"version", "names"})
+        label = read_label(group)  # the root of another file, copied or linked here, has one too
+        return bool(
+            label.keys() - {"version", "names"} or (label and all(map(group.links.exists, (b"codes", b"scales"))))
+        )
     except ValueError:
         return True
 

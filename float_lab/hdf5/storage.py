@@ -9,7 +9,7 @@ __all__ = ['Source', 'box_spaces', 'Storage']
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,7 +20,7 @@ from h5py.h5z import FILTER_FLETCHER32, FILTER_NBIT, FILTER_SHUFFLE
 
 from ..core.ranges import Box, box_shape, flat_boxes, read_into
 from ..core.threads import map_spans
-from .chunks import CHUNK, OUR_FILTERS, Runs, undo_filter
+from .chunks import CHUNK, OUR_FILTERS, RECENT, Runs, undo_filter
 from .elements import Element
 from .nbit import WIDEST, nbit_size, nbit_unpack
 
@@ -46,6 +46,13 @@ class Source:
         return cls(path, status.st_size, writable, file.get_vfd_handle(), status.st_mtime_ns)
 
 
+def _overlaps(side: slice, length: int) -> Iterator[tuple[int, slice, slice]]:
+    "For each chunk of `length` that a side of a box meets: its start, and the overlap within it and within the box."
+    for at in range(side.start // length * length, side.stop, length):
+        low, high = max(side.start, at), min(side.stop, at + length)
+        yield at, slice(low - at, high - at), slice(low - side.start, high - side.start)
+
+
 def box_spaces(dataset: Any, box: Box) -> tuple[Any, Any]:
     "The dataspaces, in memory and in the file, for reading or writing a box of a low-level dataset."
     space = dataset.get_space()
@@ -65,6 +72,7 @@ class Storage:
         self.filters = self._checked_filters([plist.get_filter(i) for i in range(plist.get_nfilters())])
         self.stored: list[tuple[int, int, int]] = []  # address, bytes and skipped filters of each chunk, in C order
         self.runs: Runs | None = None
+        self._token = object()  # marks this dataset's chunks among the recent ones
         if not self.size:
             return
         if source.writable:
@@ -96,7 +104,7 @@ class Storage:
         edges = [start, *(edge for edge in inner if edge % multiple == 0), stop]
 
         def piece(i: int, _: int = 0) -> None:
-            work(edges[i], edges[i + 1], self._fields(edges[i], edges[i + 1]))
+            work(edges[i], edges[i + 1], self.fields(edges[i], edges[i + 1]))
 
         if self.runs:
             map_spans(piece, len(edges) - 1, 1)
@@ -108,19 +116,16 @@ class Storage:
         "The fields in a box."
         if not (self.stored and self.chunks):
             return self._ask_hdf5(box)
-        out, chunks = np.empty(box_shape(box), self.element.dtype), self.chunks
-        sides = list(zip(box, chunks, strict=True))
-        corners = list(itertools.product(*(range(side.start // n * n, side.stop, n) for side, n in sides)))
+        out, chunks, count = np.empty(box_shape(box), self.element.dtype), self.chunks, math.prod(self.chunks)
+        tiles = list(itertools.product(*map(_overlaps, box, chunks)))
 
         def paste(first: int, last: int) -> None:
-            for corner in corners[first:last]:
-                tile = self._chunk(self._index_at(corner), 0, math.prod(chunks)).reshape(chunks)
-                low = [max(side.start, at) for side, at in zip(box, corner, strict=True)]
-                high = [min(side.stop, at + n) for (side, n), at in zip(sides, corner, strict=True)]
-                target = tuple(slice(a - side.start, b - side.start) for a, b, side in zip(low, high, box, strict=True))
-                out[target] = tile[tuple(slice(a - at, b - at) for a, b, at in zip(low, high, corner, strict=True))]
+            for tile in tiles[first:last]:
+                corner, source, target = zip(*tile, strict=True)
+                out[target] = self._chunk(self._index_at(corner), 0, count).reshape(chunks)[source]
 
-        map_spans(paste, len(corners), max(CHUNK // math.prod(chunks), 1))
+        threads = max((1 << 25) // (count * self.element.size), 2)  # few, if each would hold a large chunk
+        map_spans(paste, len(tiles), max(CHUNK // count, -(-len(tiles) // threads)))
         return out
 
     def read_bytes(self, start: int, stop: int) -> np.ndarray:
@@ -142,7 +147,8 @@ class Storage:
         assert self.source.fd is not None
         return read_into(self.source.fd, address, np.empty(count, np.uint8))
 
-    def _fields(self, start: int, stop: int) -> np.ndarray:
+    def fields(self, start: int, stop: int) -> np.ndarray:
+        "The fields of a flat range that is not empty."
         if self.runs is None:
             pieces = [self.read_box(box).reshape(-1) for box in flat_boxes(self.shape, start, stop)]
         elif self.chunks is None:
@@ -164,12 +170,17 @@ class Storage:
         if len(filters) == packed:
             data = self._read(address + low, high - low)
         else:
-            data, expected = self._read(address, nbytes), self._unfiltered_size(packed)
-            for code in reversed(filters[packed:]):
-                data = undo_filter(code, data, self.element.size, expected + 4)
-            self._check_size(data.size, expected)
-            data = data[low:high]
+            data = RECENT.get((self._token, index), lambda: self._unfiltered(address, nbytes, filters))[low:high]
         return nbit_unpack(data, width, stop - start, start * width % 8) if packed else self.element.from_bytes(data)
+
+    def _unfiltered(self, address: int, nbytes: int, filters: list[int]) -> np.ndarray:
+        "A whole chunk, with every filter but N-bit undone."
+        packed = filters[0] == FILTER_NBIT
+        data, expected = self._read(address, nbytes), self._unfiltered_size(packed)
+        for code in reversed(filters[packed:]):
+            data = undo_filter(code, data, self.element.size, expected + 4)
+        self._check_size(data.size, expected)
+        return data
 
     def _ask_hdf5(self, box: Box) -> np.ndarray:
         shape = box_shape(box)

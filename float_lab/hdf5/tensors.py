@@ -178,6 +178,8 @@ class StoredArray(Hdf5Array):
             if not self.layout and self._lies_as_is(storage):
                 size = self.element.size
                 return storage.read_bytes(start * size, stop * size).view(self.dtype)
+            if not (self.element.custom or storage.runs) and start < stop:
+                return storage.fields(start, stop).astype(self.dtype, copy=False)
             out = np.empty(stop - start, self.dtype)
             storage.each(start, stop, lambda a, b, fields: self._values(fields, out[a - start : b - start]))
             return out
@@ -260,6 +262,12 @@ class ScaledArray(Hdf5Array):
     @property
     def parts(self) -> Mapping[str, Any]:
         return {part: ByteRanges(member.size, member.read) for part, member in self.members.items()}
+
+    @property
+    def grain(self) -> int:
+        assert self.layout
+        nbytes = self.members["codes"].grain
+        return 8 * nbytes // self.layout.fields["codes"][1] if nbytes > 1 else 1
 
     @cached_property
     def unbacked(self) -> int:

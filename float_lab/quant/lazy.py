@@ -25,6 +25,7 @@ from .scheme import Scheme
 
 SLAB = 1 << 22  # values that a stream holds at a time
 UNBACKED_LIMIT = 1 << 28  # bytes of an array that a file may claim without storing them
+_BAND = 1 << 27  # bytes that a stream may read at a time
 _READ_COST = 1 << 14  # a read costs about as much as decoding this many values
 
 # %% ../../nbs/quant/30_lazy.ipynb #2731666d
@@ -103,16 +104,24 @@ class LazyArray:
         return Quantized(self.layout, {part: self.parts[part][0:n] for part, n in self.layout.part_nbytes.items()})
 
     def slabs(self, size: int = SLAB) -> Iterator[np.ndarray]:
-        "All values in C order, as flat arrays of about `size` values."
+        "All values in C order, as flat arrays of at most `size` values."
         check_claims([self])
-        if self.grain * self.dtype.itemsize <= 32 * SLAB:
-            size = max(size // self.grain, 1) * self.grain
-        for start in range(0, self.size, size):
-            stop = min(start + size, self.size)
+        # Compressed tiles are read a band at a time, or in as large a part of one as memory allows.
+        most = _BAND // max(self.dtype.itemsize, 1)
+        unit = next((unit for unit in (self.grain, *self._steps) if 0 < unit <= most), 1)
+        step = max((size if unit == self.grain else most) // unit, 1) * unit
+        for start in range(0, self.size, step):
+            stop = min(start + step, self.size)
             if self._moved_axis is None:
-                yield self.read(start, stop)
+                band = self.read(start, stop)
             else:
-                yield np.concatenate([self[box].ravel() for box in flat_boxes(self.shape, start, stop)])
+                band = np.concatenate([self[box].ravel() for box in flat_boxes(self.shape, start, stop)])
+            if step <= size:
+                yield band
+            else:  # copies, so that a slab in use does not keep its band
+                for at in range(0, band.size, size):
+                    yield band[at : at + size].copy()
+            del band
 
     def packed_slabs(self, size: int = 3 * SLAB) -> Iterator[dict[str, np.ndarray]]:
         "All bytes of a packed tensor, one part after another, as `{part: up to size bytes}`."

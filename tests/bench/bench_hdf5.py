@@ -112,6 +112,9 @@ def filters():
         assert np.array_equal(our_read(theirs)["x"], h5py_read(theirs)["x"])
         peers = {"h5py": seconds(lambda: h5py_read(theirs))}
         report("hdf5 filters", f"read h5py's {name} tiles", seconds(lambda: our_read(theirs)), peers, **rate)
+        with fl.open(theirs) as file, h5py.File(theirs) as plain:
+            times = [seconds(lambda a=a: [a[i] for i in range(256)], least=1) for a in (file["x"], plain["x"])]
+        report("hdf5 filters", f"256 rows of those {name} tiles, one by one", times[0], {"h5py": times[1]})
 
 
 def huge():
