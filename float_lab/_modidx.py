@@ -379,6 +379,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'float_lab/gpu/kernels/blas.py')},
             'float_lab.gpu.kernels.choice': { 'float_lab.gpu.kernels.choice._ceil2': ( 'gpu/kernels/choice.html#_ceil2',
                                                                                        'float_lab/gpu/kernels/choice.py'),
+                                              'float_lab.gpu.kernels.choice._groups': ( 'gpu/kernels/choice.html#_groups',
+                                                                                        'float_lab/gpu/kernels/choice.py'),
                                               'float_lab.gpu.kernels.choice._longest_run': ( 'gpu/kernels/choice.html#_longest_run',
                                                                                              'float_lab/gpu/kernels/choice.py'),
                                               'float_lab.gpu.kernels.choice._preferred': ( 'gpu/kernels/choice.html#_preferred',

@@ -16,7 +16,7 @@ from float_lab.gpu.kernels.tiles import Tiles, candidate_tiles
 from float_lab.quant.scheme import Integer, Scheme
 
 MADE_UP = [fl.Format(4, 6), fl.Format(6, 2, bias=40, specials="fn"), Scheme(Integer(3, signed=True), "bf16", 24)]
-EVERYDAY = ["fp16", "bf16", "tf32", "fp24", "e4m3fn", "fp8_row", "mxfp6_e2m3", "mxfp4", "nvfp4", "q4_1", *MADE_UP]
+EVERYDAY = ["fp16", "bf16", "tf32", "fp24", "e4m3fn", "e5m2fnuz", "fp8_row", "mxfp6_e2m3", "mxfp4", "nvfp4", "q4_1", *MADE_UP]
 
 
 def normal(*shape, seed=0):
@@ -88,7 +88,7 @@ def test_any_strip(strip, gpu_mode):
     check(weight(67, 1056, "nvfp4"), 11, strip)
 
 
-@pytest.mark.parametrize("fmt, k", [("e4m3fn", 64), ("e4m3fn", 61), ("fp16", 61)])
+@pytest.mark.parametrize("fmt, k", [("e4m3fn", 64), ("e5m2fnuz", 61), ("fp16", 61)])
 def test_a_nan_stays_in_its_row_and_column(fmt, k):
     x, w = normal(2, k), normal(5, k)
     x[1, 0] = w[3, 0] = np.nan
@@ -109,7 +109,7 @@ def test_extreme_magnitudes(fmt, x_size, w_size):
     assert_product(gpu.linear(x, q), x, q.dequantize())
 
 
-@pytest.mark.parametrize("fmt, run", [("nvfp4", 32), ("int2_asym", 64), ("int4_asym_block4_fp16", 32)])
+@pytest.mark.parametrize("fmt, run", [("nvfp4", 32), ("int2_asym_block16", 32), ("int4_asym_block4_fp16", 32)])
 def test_runs_that_cover_several_blocks(fmt, run):
     check(weight(21, 448, fmt), 1, Strip(1, 2, run, 4, 2, 1))
 

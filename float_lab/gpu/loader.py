@@ -56,6 +56,7 @@ class Loader:
     run: int = 4  # elements that a thread takes at once: a multiple of 4, within one block
     exact: bool = False  # whether values have the CPU's very bits; then a shader takes one such loader at most
     native_half: bool = field(default_factory=lambda: half_is_exact(device()))  # whether to decode by way of fp16
+    table: bool = False  # whether to look codes up; the kernel calls `fill_table(thread, threads)`, then a barrier
 
     def __post_init__(self) -> None:
         vars(self)["format"] = get_format(self.format)
@@ -180,7 +181,7 @@ def _run_function(loader: Loader, name: str, steps: list[str], quads: list[str])
 def _elements(loader: Loader) -> str:
     fmt, indices, source = loader.format, range(loader.run), ""
     element, float_zero = element_of(fmt), isinstance(fmt, Scheme) and fmt.rule == "float_zero"
-    gain = 1.0
+    gain, fill = 1.0, []
     if isinstance(element, Integer):
         widen = half_integer if loader.uses_half and 8 % element.bits == 0 else integer_element
         values = [widen(i, element, "0.0" if float_zero else "block.zero") for i in indices]
@@ -189,8 +190,16 @@ def _elements(loader: Loader) -> str:
         gain = min(max(half_gain(element), 1.0), 2.0**15)  # more would cost a sum of products its range
         values = [f"{half_element(i, element, '$specials')} * {half_gain(element) / gain!r}f" for i in indices]
     else:
+        looked_up = loader.table and element.bits <= 8
         source = decoder("$decode", element)
-        values = [f"bitcast<f32>($decode({code_at(i, element.bits)}))" for i in indices]
+        values = [
+            ("$table[{}]" if looked_up else "bitcast<f32>($decode({}))").format(code_at(i, element.bits))
+            for i in indices
+        ]
+        if looked_up:
+            source += f"var<workgroup> $table: array<f32, {2**element.bits}>;\n"
+            entry = "$table[i] = bitcast<f32>($decode(i));"
+            fill = [f"for (var i = thread; i < {2**element.bits}u; i += threads) {{ {entry} }}"]
     quads = [f"vec4(e{i}, e{i + 1}, e{i + 2}, e{i + 3})" for i in indices[::4]]
     if float_zero:
         less = "bitcast<vec4<f32>>(sum4(bitcast<vec4<u32>>({}), bitcast<u32>(block.zero) ^ SIGN))"
@@ -199,6 +208,7 @@ def _elements(loader: Loader) -> str:
     whole = [f"reduced[{j}] * $gain" if gain > 1 else f"reduced[{j}]" for j in range(len(quads))]
     return (
         f"{source}const $gain = {gain}f;\n"
+        + function("$fill_table(thread: u32, threads: u32)", fill) * loader.table
         + _run_function(loader, "reduced", steps, quads)
         + _run_function(loader, "elements", ["let reduced = $reduced(words, block);"], whole)
     )

@@ -9,7 +9,7 @@ from linear_support import Weight
 from float_lab import gpu
 
 LAYERS = {  # (K, N)
-    "SmolLM2": [(576, 192), (576, 1536), (1536, 576), (576, 49152)],
+    "SmolLM2": [(576, 1536), (1536, 576), (576, 49152)],
     "GPT-2": [(768, 3072), (3072, 768), (768, 50257)],
     "Llama 2": [(4096, 11008), (11008, 4096)],
     "ragged": [(4099, 1001)],
@@ -18,7 +18,7 @@ LAYERS = {  # (K, N)
 for model, layers in LAYERS.items():
     for k, n in layers * wanted(model):
         w = Weight(n, k, "int4")
-        for m in (1, 5, 32, 200, 2048):
+        for m in (1, 6, 100, 2048):
             peers = w.onnx_runtime(m)
             report("int4 layers", f"{model} M={m} K={k} N={n}", w.seconds(m), peers, target=1 if peers else None)
 

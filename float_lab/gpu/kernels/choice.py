@@ -17,6 +17,7 @@ from .tiles import Tiles, candidate_tiles
 from ..loader import best_run, element_of
 from ..runtime import Device, device
 from ...quant.layout import Layout
+from ...quant.scheme import Integer
 
 Choice = Strip | Tiles
 
@@ -37,6 +38,10 @@ def _ceil2(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
+def _groups(strip: Strip, m: int, n: int) -> int:
+    return -(-m // strip.rows) * -(-n // strip.width)
+
+
 def _longest_run(layout: Layout) -> int:
     "Longer runs than this would straddle blocks or fill the registers."
     bits = element_of(layout.format).bits
@@ -52,9 +57,17 @@ def _preferred(target: Device, layout: Layout, m: int) -> Strip:
         return Strip(min(_ceil2(m), 8), 1, run, near=1, teams=16, far=16)
     strip = _BY_ROWS[min(_ceil2(m), 32)]
     strip = replace(strip, run=min(strip.run, run))
-    if strip.run * element_of(layout.format).bits > 128:
+    element = element_of(layout.format)
+    if strip.run * element.bits > 128:
         strip = replace(strip, columns=2)
-    while -(-m // strip.rows) * -(-n // strip.width) < _ENOUGH_GROUPS:
+    elif m == 1 and run == 32 and n > 4096:
+        strip = replace(strip, columns=2, teams=4 if element == Integer(4) else 8)
+    elif m == 1 and run == 32 and k >= 2048:
+        strip = replace(strip, teams=2, far=2)
+    while m > 1 and strip.lanes > 4 and strip.lanes * strip.run * 8 > k and _groups(strip, m, n) >= 6 * _ENOUGH_GROUPS:
+        fewer = {"far": strip.far // 2} if strip.far > 1 else {"near": strip.near // 2}
+        strip = replace(strip, teams=strip.teams * 2, **fewer)
+    while _groups(strip, m, n) < _ENOUGH_GROUPS:
         if strip.columns > 2:
             strip = replace(strip, columns=2)
         elif strip.rows > 4:
@@ -107,10 +120,20 @@ def candidates(layout: Layout, m: int) -> list[Choice]:
         crews = [(1, 8, 1), (1, 64, 1), (8, 4, 1)]
         sizes = [(min(rows, 8), columns, min(longest, 8)) for columns in (2, 4)]
     elif rows <= 2:
-        crews = [(32, 2, 1), (32, 4, 1), (32, 8, 1), (32, 2, 2), (32, 1, 4), (16, 4, 2), (8, 4, 4), (8, 4, 8)]
+        crews = [
+            (32, 2, 1),
+            (32, 4, 1),
+            (32, 8, 1),
+            (32, 2, 2),
+            (32, 1, 4),
+            (16, 4, 2),
+            (8, 4, 4),
+            (8, 16, 1),
+            (4, 32, 1),
+        ]
         sizes = list(product([rows], (2, 4), (longest, min(longest, 16))))
     else:
-        crews = [(8, 4, 4), (8, 4, 8), (4, 4, 8), (4, 8, 8), (2, 8, 8), (2, 16, 8)]
+        crews = [(8, 4, 4), (8, 4, 8), (4, 4, 8), (4, 8, 8), (2, 8, 8), (2, 16, 8), (8, 16, 1), (4, 32, 1), (2, 32, 2)]
         sizes = list(product((rows, rows // 2), (2, 4), [min(longest, 16)]))
     strips = [Strip(*size, *crew) for size, crew in product(sizes, crews * (m <= 512))]
     return list(dict.fromkeys(found + [strip for strip in strips if fits(strip, layout, target)]))

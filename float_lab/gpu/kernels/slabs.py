@@ -39,8 +39,8 @@ def fits(strip: Strip, layout: Layout, target: Device) -> bool:
     "Whether the device can run `strip` on this weight."
     threads = min(target.limits[f"max-compute-{limit}"] for limit in ("invocations-per-workgroup", "workgroup-size-x"))
     terms, _, stride = strip.partial_shape(_shuffle(strip, target))
-    memory = 16 * (strip.tile_size + 1) + 4 * terms * stride
-    loops = layout.shape[1] // (strip.lanes * strip.run) + strip.rows * strip.columns * (terms + 2)
+    memory = 16 * (strip.tile_size + 1) + 4 * terms * stride + 1024  # the last is for the loader's table
+    loops = layout.shape[1] // (strip.lanes * strip.run) + strip.rows * strip.columns * (terms + 2) + 256
     has_room = strip.threads <= threads and memory <= target.limits["max-compute-workgroup-storage-size"]
     return has_room and loops < target.loop_limit
 

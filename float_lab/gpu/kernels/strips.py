@@ -34,8 +34,8 @@ class Strip:
     def __post_init__(self) -> None:
         if not all(type(n) is int and n > 0 and n & (n - 1) == 0 for n in astuple(self)):
             raise ValueError(f"every field of a Strip is a power of two: got {self}")
-        if not (4 <= self.run <= 64 and self.rows * self.columns <= 128):
-            raise ValueError(f"a Strip has runs of 4 to 64 and at most 128 sums a thread: got {self}")
+        if not (4 <= self.run <= 32 and self.rows * self.columns <= 128):
+            raise ValueError(f"a Strip has runs of 4 to 32 and at most 128 sums a thread: got {self}")
 
     @property
     def lanes(self) -> int:
@@ -55,7 +55,7 @@ class Strip:
     @property
     def pitch(self) -> int:
         "The distance between a lane's `vec4`s in the tile. The padding puts consecutive writes in different banks."
-        return self.lanes + max(32 // self.run, 1) % 8
+        return self.lanes + 32 // self.run % 8
 
     @property
     def tile_size(self) -> int:
@@ -114,6 +114,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3<u32>, @builtin(local_invocatio
     {setup}
     var first_k = 0u;
     {first_fetch}
+    w_fill_table(thread, {strip.threads}u);
     loop {{
         {stage}
         workgroupBarrier();
@@ -287,7 +288,7 @@ PARAMS = ("x_start", "bias_start", "out_start", "m", "x_stride", "out_stride", "
 @cache
 def strip_kernel(v: Variant) -> Kernel:
     "The kernel that reads `x`, the weight's parts and perhaps `bias`, and writes `out`."
-    strip, loader, aligned = v.strip, Loader("w", v.format, v.strip.run), v.access == "aligned"
+    strip, loader, aligned = v.strip, Loader("w", v.format, v.strip.run, table=True), v.access == "aligned"
     finish, reduction = _reduction(v)
 
     def lines(steps: Iterable[str], depth: int) -> str:

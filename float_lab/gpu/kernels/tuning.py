@@ -39,7 +39,7 @@ def sweep(weights: list[PackedTensor], m: int) -> dict[Choice, float]:
     layout = weights[0].layout
     x = tensor(np.random.default_rng(0).standard_normal((m, layout.shape[1]), np.float32))
     inputs = [(x, w) for w in weights]
-    times = {kernel: gpu_seconds(partial(linear, kernel=kernel), inputs, 3) for kernel in candidates(layout, m)}
+    times = {kernel: gpu_seconds(partial(linear, kernel=kernel), inputs, 1) for kernel in candidates(layout, m)}
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 # %% ../../../nbs/gpu/kernels/44_tuning.ipynb #7da93bce
