@@ -88,6 +88,16 @@ def test_other_types_of_file(tmp_path, suffix, names):
     assert_loads_alike(path)
 
 
+def test_a_packed_tensor_is_saved_packed(tmp_path):
+    packed = gpu.quantize(X[:64, :64], "mxfp4")
+    fl.save(tmp_path / "a.h5", {"w": packed})
+    with Writer(tmp_path / "b.h5") as writer:
+        writer["w"] = packed
+    for path in tmp_path.glob("*.h5"):
+        loaded = gpu.load(path, "w")
+        assert loaded.layout == packed.layout and np.array_equal(loaded, packed)
+
+
 def test_fortran_order_and_integers(tmp_path):
     np.savez(tmp_path / "a.npz", w=np.asfortranarray(X[:50].astype(">f4")), ids=np.arange(5))
     with fl.open(tmp_path / "a.npz") as file:

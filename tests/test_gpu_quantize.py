@@ -144,7 +144,7 @@ def test_views_and_axes(gpu_mode):
 def test_other_kinds_of_input():
     halves = np.random.default_rng(0).standard_normal((4, 64)).astype(np.float16)
     assert_same(halves, "int4")
-    assert gpu.quantize(gpu.tensor(fl.quantize(halves, "fp16")), "int4").format.scale == fl.get_format("fp16")
+    assert_same(fl.quantize(halves, "fp16"), "int4")
     assert_same(halves.astype(">f4"), "bf16")
     assert gpu.quantize([1 + 2**-8 + 2**-40], "bf16").numpy() == 1.0078125
     assert gpu.quantize(np.int32([2**24 + 2**16 + 1]), "bf16").numpy() == 2**24 + 2**17

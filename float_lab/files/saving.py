@@ -124,6 +124,8 @@ def _flattened(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 
 def _storable(value: Any) -> np.ndarray | LazyArray:
+    if hasattr(value, "quantized"):  # a packed tensor on the GPU
+        value = value.quantized()
     if not isinstance(value, Quantized | LazyArray):
         value = as_array(value)
         if dtype_format(value.dtype) and value.dtype.type not in (np.float16, np.float32):

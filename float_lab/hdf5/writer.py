@@ -181,6 +181,8 @@ ORDERED_GROUP.set_attr_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDE
 
 
 def _storable(name: str, value: Any) -> np.ndarray | Quantized | LazyArray:
+    if hasattr(value, "quantized"):  # a packed tensor on the GPU
+        value = value.quantized()
     if isinstance(value, Quantized | LazyArray):
         return value
     array = as_array(value)

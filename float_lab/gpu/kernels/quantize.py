@@ -16,7 +16,6 @@ import float_lab as fl
 from ...core.arrays import real_array
 from ...core.format import Format, choice
 from ...core.rounding import NONZERO_IN, NONZERO_OUT, ROUNDINGS, seed_key
-from ...formats.ieee import fp16
 from ..decoding import require_float32
 from .extremes import block_spans, input_windows, tensor_scale
 from .packing import divide, groups_for, needs_signs, packing_kernel
@@ -70,16 +69,12 @@ def quantize(
     check: bool = True,  # False neither waits for the GPU nor raises for a value that cannot be kept
 ) -> PackedTensor:
     "Round and pack on the GPU. The arguments, the bits and the errors are those of `fl.quantize`."
-    if isinstance(x, Tensor | fl.Quantized):
-        dtype = np.dtype(np.float16) if getattr(x, "format", None) == fp16 else Tensor.dtype
-    else:
-        x = real_array(x)
-        dtype = x.dtype
-    layout = layout_for(x.shape, dtype, fmt, axis)
+    x = tensor(x) if isinstance(x, Tensor | fl.Quantized) else real_array(x)
+    layout = layout_for(x.shape, x.dtype, fmt, axis)
     fmt = layout.format
     if isinstance(fmt, Format):
         require_float32(fmt)
-    if not np.can_cast(dtype, np.float32):
+    if not np.can_cast(x.dtype, np.float32):
         return _upload(fl.quantize(x, fmt, rounding, saturate, seed, axis))
     usual = fmt.rounding if isinstance(fmt, Scheme) else "nearest_even"
     rounding = usual if rounding is None else choice("rounding", rounding, ROUNDINGS)
@@ -91,7 +86,6 @@ def quantize(
     stored = (values if layout.axis is None else values.permute(order)).dense()
     key = seed_key(seed) if rounding == "stochastic" else (0, 0)
     parts, status = _pack(stored, layout, rounding, bool(saturate), key)
-
     nbytes, start = stored.nbytes, 4 * stored.offset
 
     def decide(word: np.ndarray, read: Callable[[int, int], np.ndarray]) -> None:
