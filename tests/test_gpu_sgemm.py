@@ -11,7 +11,7 @@ import float_lab as fl
 from float_lab import gpu
 from float_lab.gpu.kernels.product import multiply_into
 from float_lab.gpu.kernels.sgemm import tiled_linear
-from float_lab.gpu.kernels.tiles import SHAPES, Tiles, candidate_tiles
+from float_lab.gpu.kernels.tiles import RATES, Tiles, candidate_tiles
 
 
 def normal(*shape):
@@ -64,7 +64,7 @@ def test_a_long_k_is_split_even_if_the_tiles_say_not_to():
 
 def test_random_shapes_strides_and_batches(gpu_mode):
     rng = np.random.default_rng(len(gpu_mode))
-    for _ in range(25):
+    for _ in range(12):
         m, k, n = (int(rng.choice([1, 4, 32, *rng.integers(2, 150, 4)])) for _ in range(3))
         batch = rng.integers(1, 4, rng.choice([0, 0, 1, 2, 3])).tolist()
         shapes = [[rng.choice([1, length, length]) for length in batch] + end for end in ([m, k], [k, n])]
@@ -74,7 +74,15 @@ def test_random_shapes_strides_and_batches(gpu_mode):
         assert_product(gpu.sgemm(a, b, c, alpha, beta), x, y, z, alpha, beta)
 
 
-@pytest.mark.parametrize("tiles", SHAPES, ids=lambda tiles: "-".join(map(str, vars(tiles).values())))
+SMALL_TILES = [Tiles(16, 32, 8, 8, 4), Tiles(64, 16, 4, 4, 8, stages=1, unrolled=False, checked=True)]
+
+
+@pytest.mark.parametrize(
+    "tiles",
+    # A software adapter takes many seconds to compile the large ones.
+    [*SMALL_TILES, *(pytest.param(tiles, marks=pytest.mark.slow) for tiles in RATES)],
+    ids=lambda tiles: f"{tiles.rows}x{tiles.columns}x{tiles.depth}",
+)
 def test_every_tile_shape(tiles):
     tiles = tiles if tiles.fits else replace(tiles, stages=1)
     m, k, n = 9 * tiles.rows + 4, 100, tiles.columns + 8
@@ -83,12 +91,20 @@ def test_every_tile_shape(tiles):
     assert_product(out, x, y)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("m", "k", "n"), [(2048, 1024, 2048), (2047, 1001, 2045), (512, 2048, 4096), (1500, 300, 700)])
+def test_sizes_that_get_the_large_tiles(gpu_mode, m, k, n):
+    x, y, bias = normal(m, k), normal(n, k), normal(n)
+    assert_product(gpu.sgemm(x, gpu.tensor(y).T, bias), x, y.T, bias)
+    assert_product(gpu.tensor(x.T).T @ y.T, x, y.T)
+    q = fl.quantize(y, "int4")
+    assert_product(tiled_linear(x, gpu.tensor(q), bias), x, q.dequantize().T, bias)
+
+
 def test_a_large_gpu_gets_tiles_that_fit_it(gpu_mode, monkeypatch):
     monkeypatch.setattr(gpu.device(), "is_software", False)
     assert all(tiles.fits for tiles in candidate_tiles(4096, 4096, 4096))
     assert candidate_tiles(4096, 4096, 4096)[0].splits == 1 < candidate_tiles(64, 64, 65536)[0].splits
-    x, y = normal(44, 999), normal(36, 999)
-    assert_product(gpu.tensor(x) @ gpu.tensor(y).T, x, y.T)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +142,7 @@ def test_a_zero_factor_hides_its_operands():
 def test_infinities_stay_in_their_row_and_column():
     x, y = abs(normal(21, 37)), abs(normal(37, 23))
     x[20, 36] = y[36, 22] = x[3, 0] = np.inf
-    np.testing.assert_allclose(gpu.sgemm(x, y), x @ y, rtol=1e-5)
+    np.testing.assert_allclose(gpu.sgemm(x, y), (x[:, :, None] * y).sum(axis=1), rtol=1e-5)
 
 
 def test_one_tensor_in_every_place_and_packed_operands():

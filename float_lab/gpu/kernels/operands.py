@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..loader import Loader
-from ..pool import Binding, Buffer
+from ..pool import Buffer
 from ..runtime import device
 from ..sections import GRAIN, SECTION_PARAMS, Blocking, section
 from ..strides import Shape, indexed, reach
@@ -23,6 +23,7 @@ class Reader(NamedTuple):
 
     along_k: bool  # whether a run lies along a line
     run: int
+    unit: int  # every run starts at a multiple of this
     source: str
     reads: tuple[tuple[str, str], ...]
     params: tuple[tuple[str, str], ...] = ()
@@ -33,7 +34,7 @@ alias $Raw = vec4<f32>;
 fn $load(at: i32, left: u32) -> $Raw {{ {load} }}
 fn $unpack(raw: $Raw) -> array<vec4<f32>, 1> {{ return array<vec4<f32>, 1>(raw.xyzw); }}
 """
-_VECTOR = "return $values[u32(at) / 4u];"
+_VECTOR = "return $values[at];"
 _ADJACENT = "return vec4($values[at], $values[at + 1], $values[at + 2], $values[at + 3]);"
 _STEPPED = """
     let i = at + vec4<i32>(min(vec4(0u, 1u, 2u, 3u), vec4(left - 1u))) * params.$steps.{axis};
@@ -46,9 +47,9 @@ def float_reader(line_step: int, k_step: int, others: Shape) -> Reader:
     along_k = k_step == 1 or (line_step != 1 and abs(k_step) <= abs(line_step))
     inner, outer = (k_step, line_step) if along_k else (line_step, k_step)
     if inner == 1 and math.gcd(outer, *others) % 4 == 0:
-        return Reader(along_k, 4, _FLOATS.format(load=_VECTOR), (("$values", "vec4<f32>"),))
+        return Reader(along_k, 4, 4, _FLOATS.format(load=_VECTOR), (("$values", "vec4<f32>"),))
     load = _ADJACENT if inner == 1 else _STEPPED.format(axis="y" if along_k else "x")
-    return Reader(along_k, 4, _FLOATS.format(load=load), (("$values", "f32"),))
+    return Reader(along_k, 4, 1, _FLOATS.format(load=load), (("$values", "f32"),))
 
 # %% ../../../nbs/gpu/kernels/22_operands.ipynb #61bf8623
 @dataclass(frozen=True)
@@ -74,20 +75,22 @@ class PackedMatrix:
     @property
     def fits(self) -> bool:
         "Whether each part of the view fits in a binding, and its element numbers in an `i32`."
+        if self.layout.nbytes <= min(device().max_binding, 1 << 27):
+            return True
         span, size = reach(self.shape, self.strides)[1], max(self.layout.size, 1)
         bits = max((count * span / size + 2 * GRAIN) * width for count, width in self.layout.fields.values())
         return bits <= 8 * device().max_binding and span < 1 << 30
 
-    def windows(self) -> tuple[list[Binding], int, Shape]:
-        "A binding for each part, the number in them of the view's first element, and the reader's parameters."
+    def windows(self) -> tuple[tuple, Shape]:
+        "A binding for each part followed by the view's offset in them, and the reader's parameters."
         start = self.offset // GRAIN * GRAIN
         bound = section(self.layout, start, self.offset + reach(self.shape, self.strides)[1])
-        return bound.bind(self.layout, self.parts), self.offset - start, bound.params
+        return (*bound.bind(self.layout, self.parts), self.offset - start), bound.params
 
 # %% ../../../nbs/gpu/kernels/22_operands.ipynb #37bb7c66
 _RUNS = """
 struct $Raw {{ words: $Run, block: $Block }}
-fn $load(at: i32, left: u32) -> $Raw {{ return $Raw({fetch}, $block(block_of(u32(at)))); }}
+fn $load(at: i32, left: u32) -> $Raw {{ return $Raw({fetch}(u32(at)), $block(block_of(u32(at) * {unit}u))); }}
 fn $unpack(raw: $Raw) -> array<vec4<f32>, {quads}> {{ return $values(raw.words, raw.block); }}
 """
 _ONE_BY_ONE = """
@@ -105,10 +108,10 @@ def packed_reader(layout: Layout, offset: int, longest_run: int) -> Reader:
         grain = math.gcd(layout.block, offset % length, length if layout.merged > 1 else 0)
     run = max(math.gcd(longest_run, grain, 32), 4)
     loader = Loader("b", layout.format, run)
+    unit = 1 if math.gcd(grain, length, offset) % run else run
     if grain % run:
         source = _FLOATS.format(load=_ONE_BY_ONE)
     else:
-        fetch = "$fetch_at(u32(at))" if math.gcd(length, offset) % run else f"$fetch(u32(at) / {run}u)"
-        source = _RUNS.format(fetch=fetch, quads=run // 4)
+        source = _RUNS.format(fetch="$fetch_at" if unit == 1 else "$fetch", unit=unit, quads=run // 4)
     reads, params = tuple(loader.bindings.items()), tuple(SECTION_PARAMS.items())
-    return Reader(layout.axis is None, run, loader.source + blocking.source + source, reads, params)
+    return Reader(layout.axis is None, run, unit, loader.source + blocking.source + source, reads, params)

@@ -62,6 +62,9 @@ def _problem(a: View, b: View, c: View | None, out: View) -> Problem | None:
     return Problem((1,) * spare + (*lengths, n), k, a4, b4, c4, out4, a_step, b_step)
 
 # %% ../../../nbs/gpu/kernels/25_product.ipynb #e9c31774
+_LONGEST_K = 1 << 29  # keeps the kernels' counters far from overflow
+
+
 class Pass(NamedTuple):
     "One dispatch, less its buffers, offsets and factors."
 
@@ -102,7 +105,7 @@ def _direct_pass(p: Problem, has_c: bool) -> Pass:
 
 def _tiled_pass(p: Problem, a: View, b: View, has_c: bool, out: View, tiles: Tiles | None) -> Pass:
     outer, inner, m, n = p.shape
-    tiles = tiles or candidate_tiles(m, n, p.k, outer * inner)[0]
+    tiles = tiles or candidate_tiles(m, n, p.k, outer * inner, packed=b.layout is not None)[0]
     if not tiles.fits:
         raise ValueError(f"{tiles} needs more threads or workgroup memory than {device().name} has")
     p, splits, length = _split(p, tiles.splits, tiles.depth)
@@ -113,16 +116,17 @@ def _tiled_pass(p: Problem, a: View, b: View, has_c: bool, out: View, tiles: Til
     else:
         b_reader = float_reader(p.b[3], p.b_step, (b.phase, *p.b[:2]))
     aligned = math.gcd(n, *p.out[:3], out.phase * (splits == 1)) % 4 == 0
-    unroll = 1 if device().is_software else tiles.depth
-    ragged = p.k % tiles.depth > 0
-    kernel = tiled_kernel(replace(tiles, splits=1), a_reader, b_reader, ragged, has_c and splits == 1, aligned, unroll)
+    kernel = tiled_kernel(replace(tiles, splits=1), a_reader, b_reader, has_c and splits == 1, aligned)
     return Pass(kernel, (tiles.count(m, n), splits, outer * inner), _params(p, length))
 
 
 @lru_cache(1024)
-def _plan(target: Device, a: View, b: View, c: View | None, out: View, tiles: Tiles | None) -> Plan | None:
+def _plan(target: Device, tiles: Tiles | None, *views: tuple) -> Plan | None:
+    "None if the product must be cut up first. Views come as plain tuples, which cost less to make."
+    out, a, b, *rest = (View(*view) for view in views)
+    c = rest[0] if rest else None
     p = _problem(a, b, c, out)
-    if p is None or p.k >= 1 << 29:
+    if p is None or p.k >= _LONGEST_K:
         return None
     m, n = p.shape[2:]
     if p.k == 0 or (tiles is None and b.layout is None and (min(m, n) == 1 or m * n <= 100)):
@@ -142,28 +146,34 @@ def _plan(target: Device, a: View, b: View, c: View | None, out: View, tiles: Ti
 Matrix = Tensor | PackedMatrix
 
 
-def _view(x: Matrix) -> View:
-    if isinstance(x, PackedMatrix):
-        return View(x.shape, x.strides, x.offset, x.layout)
-    _, strides, offset = x.place
-    return View(x.shape, strides, offset % 4)
-
-
 def multiply_into(
-    out: Tensor, a: Tensor, b: Matrix, c: Tensor | None, alpha: float, beta: float, tiles: Tiles | None = None
+    out: Tensor,
+    a: Tensor,
+    b: Matrix,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    tiles: Tiles | None = None,
 ) -> None:
     "Fill `out`, which is not empty and has contiguous rows, with `alpha * a @ b + beta * c`. Operands broadcast."
-    fits = out.fits and a.fits and b.fits and (c is None or c.fits)
-    plan = fits and _plan(device(), _view(a), _view(b), None if c is None else _view(c), _view(out), tiles)
-    if not plan:
-        _multiply_halves(out, a, b, c, alpha, beta, tiles)
-        return
-    (a_binding, a_offset), (result, out_offset) = a.window(), out.window()
-    *c_bindings, c_offset = (0,) if c is None else c.window()
-    if isinstance(b, PackedMatrix):
-        b_bindings, b_offset, b_params = b.windows()
-    else:
-        (*b_bindings, b_offset), b_params = b.window(), ()
+    views: list[tuple] = []
+    bound: list[tuple] = []
+    b_params: Shape = ()
+    for x in (out, a, b) if c is None else (out, a, b, c):
+        if not x.fits:
+            return _multiply_halves(out, a, b, c, alpha, beta, tiles)
+        if isinstance(x, Tensor):
+            window = x.window()
+            views.append((x.shape, x.strides, window[1] % 4))
+        else:
+            window, b_params = x.windows()
+            views.append((x.shape, x.strides, x.offset, x.layout))
+        bound.append(window)
+    if (plan := _plan(device(), tiles, *views)) is None:
+        return _multiply_halves(out, a, b, c, alpha, beta, tiles)
+
+    (result, out_offset), (a_binding, a_offset), (*b_bindings, b_offset) = bound[:3]
+    *c_bindings, c_offset = (0,) if c is None else bound[3]
     (kernel, grid, params), ending = plan.multiply, (c_offset, out_offset, alpha, beta)
     if plan.add_up is None:
         kernel(grid, (a_binding, *b_bindings, *c_bindings, result), (*params, a_offset, b_offset, *ending, *b_params))
@@ -178,18 +188,20 @@ def _multiply_halves(
     out: Tensor, a: Tensor, b: Matrix, c: Tensor | None, alpha: float, beta: float, tiles: Tiles | None
 ) -> None:
     *batch, m, n = out.shape
-    k, axes = a.shape[-1], "mn" + "k" + "".join(map(chr, range(len(batch))))
-    lengths = dict(zip(axes, (m, n, k, *batch), strict=True))
+    k, batch_axes = a.shape[-1], [f"batch {i}" for i in range(len(batch))]
+    lengths = dict(zip([*batch_axes, "m", "n", "k"], (*batch, m, n, k), strict=True))
     a = a.broadcast_to((*batch, m, k))
     b = b.broadcast_to((*batch, k, n)) if isinstance(b, Tensor) else b
     c = None if c is None else c.broadcast_to(out.shape)
-    named: list[tuple[Any, str]] = [(out, "mn"), (a, "mk"), (b, "kn"), (c, "mn")]
-    named = [(x, axes[3:] + names) for x, names in named]
+    named: list[tuple[Any, Any]] = [(out, "mn"), (a, "mk"), (b, "kn"), (c, "mn")]
+    named = [(x, [*batch_axes, *names]) for x, names in named]
     large = next(((x, names) for x, names in named if x is not None and not x.fits), None)
     if large:
         spans = {name: (lengths[name] - 1) * abs(step) for name, step in zip(large[1], large[0].strides, strict=True)}
-    else:
-        spans = lengths if k >= 1 << 29 or out.size == 1 else {name: lengths[name] for name in named[0][1]}
+    elif k >= _LONGEST_K or out.size == 1:
+        spans = {"k": k}
+    else:  # too many batch axes, of which the shortest goes first, or too much scratch
+        spans = {name: -lengths[name] for name in batch_axes if lengths[name] > 1} or {"m": m, "n": n}
     axis = max(spans, key=spans.__getitem__)
     half = 1 << (lengths[axis] - 1).bit_length() - 1  # a power of two keeps vectors and blocks aligned
 
@@ -199,5 +211,5 @@ def _multiply_halves(
     first, second = part(slice(half)), part(slice(half, None))
     if axis == "k":
         first[0] = second[3] = Tensor.empty(out.shape)
-    multiply_into(*first, alpha, beta, tiles)
-    multiply_into(*second, alpha, 1.0 if axis == "k" else beta, tiles)
+    for (out, a, b, c), factor in ((first, beta), (second, 1.0 if axis == "k" else beta)):
+        multiply_into(out, a, b, c, alpha, factor, tiles)

@@ -109,7 +109,7 @@ def _slide(x: Tensor, out: Tensor, taps: Sequence[Taps]) -> None:
     outer, inner, height, width = out.shape
     aligned = not (width | out.offset | out.strides[0] | out.strides[1] | out.strides[2]) % 4
     # A long strip shares more rows, but a small image needs short ones to fill the GPU.
-    strip = min(max(out.size >> 19, 1), 16)
+    strip = min(max(out.size >> 19, 1), 4 * taps[2].width)
     threads = outer * inner * -(-height // strip) * -(-width // 4)
     tables = (_tables(taps[0])[0], _tables(taps[1])[0], *_tables(taps[2]), *_tables(taps[3]))
     _run(_window_kernel(taps[2].width, taps[3].width, aligned), threads, x, out, tables, strip)

@@ -7,6 +7,7 @@ __all__ = ['PARAMS', 'tiled_kernel']
 
 # %% ../../../nbs/gpu/kernels/23_tiled.ipynb #eb771ff5
 from functools import cache
+from typing import NamedTuple
 
 from .operands import Reader
 from .tiles import PADDING, Tiles
@@ -25,29 +26,28 @@ PARAMS = {
     "beta": "f32",
 }
 
-# %% ../../../nbs/gpu/kernels/23_tiled.ipynb #02aebdf6
+# %% ../../../nbs/gpu/kernels/23_tiled.ipynb #3bc7fba8
 _STAGING = """
-var<workgroup> $tile: array<f32, {size}>;
-
 // The line and the k, within a slice, at which a run starts.
 fn $place(run: u32) -> vec2<u32> {{ return {place}; }}
 
-fn $prefetch(start: i32, first_line: u32, k: u32, run: u32) -> $Raw {{
-    let limit = vec2(params.shape.{lines}, params.k);
-    let place = min(vec2(first_line, k) + $place(run), (limit - 1u) / {grain} * {grain});
-    return $load(start + dot(vec2<i32>(place), params.$steps), (limit - place).{direction});
+// Where to load the run at a line and k, moved back inside the operand if need be, and how much of it exists.
+fn $locate(start: i32, wanted: vec2<u32>) -> vec2<i32> {{
+    let limit = vec2(params.shape.{axis}, params.k);
+    let place = min(wanted, (limit - 1u) / {grain} * {grain});
+    return vec2((start + dot(vec2<i32>(place), params.$steps)) / {unit}, i32((limit - place).{direction}));
 }}
 
-fn $stage(raw: $Raw, stage: u32, k: u32, run: u32) {{
-    let place = $place(run);
-    let at = (stage * {depth}u + place.y) * {width}u + place.x;
+// Put a run in a slice, with zeros from a k of `depth` on.
+fn $stage(raw: $Raw, stage: u32, place: vec2<u32>, depth: u32) {{
+    let at = stage * 4u + {origin}u + place.y * {width}u + place.x;
     let values = $unpack(raw);
     {stores}
 }}
 
-fn $read(row: u32, quad: u32) -> vec4<f32> {{
-    let at = row * {width}u + quad * 4u;
-    return vec4($tile[at], $tile[at + 1u], $tile[at + 2u], $tile[at + 3u]);
+fn $read(stage: u32, k: u32, quad: u32) -> vec4<f32> {{
+    let at = (stage + quad) * 4u + {origin}u + k * {width}u;
+    return vec4(slices[at], slices[at + 1u], slices[at + 2u], slices[at + 3u]);
 }}
 """
 
@@ -56,28 +56,50 @@ def _lines(statements: list[str], indent: int) -> str:
     return ("\n" + " " * indent).join(statements)
 
 
-def _staging(reader: Reader, lines: int, axis: str, tiles: Tiles, ragged: bool) -> str:
-    run, width = reader.run, lines + PADDING * reader.along_k
-    if reader.along_k:
-        place = f"vec2(run / {tiles.depth // run}u, run % {tiles.depth // run}u * {run}u)"
+def _staging(reader: Reader, lines: int, depth: int, axis: str, origin: int) -> str:
+    run, width, along_k = reader.run, lines + PADDING, reader.along_k
+    if along_k:
+        place = f"vec2(run / {depth // run}u, run % {depth // run}u * {run}u)"
     else:
         place = f"vec2(run % {lines // run}u * {run}u, run / {lines // run}u)"
-    stores = []
-    for i in range(run):
-        value = f"values[{i // 4}][{i % 4}]"
-        if ragged:
-            value = f"select(0.0, {value}, k + place.y + {i * reader.along_k}u < params.k)"
-        stores.append(f"$tile[at + {i * width if reader.along_k else i}u] = {value};")
+    stores = [
+        f"slices[at + {i * width if along_k else i}u] = "
+        f"select(0.0, values[{i // 4}][{i % 4}], depth == WHOLE || place.y + {i * along_k}u < depth);"
+        for i in range(run)
+    ]
     return reader.source + _STAGING.format(
-        size=tiles.stages * tiles.depth * width,
+        origin=origin,
         width=width,
-        depth=tiles.depth,
         place=place,
-        lines=axis,
-        grain=f"vec2(1u, {run}u)" if reader.along_k else f"vec2({run}u, 1u)",
-        direction="y" if reader.along_k else "x",
+        axis=axis,
+        unit=reader.unit,
+        grain=f"vec2(1u, {run}u)" if along_k else f"vec2({run}u, 1u)",
+        direction="y" if along_k else "x",
         stores=_lines(stores, 4),
     )
+
+# %% ../../../nbs/gpu/kernels/23_tiled.ipynb #61e1364b
+class _Moves(NamedTuple):
+    begin: list[str]  # stage the last slice and load the first
+    refill: list[str]  # stage what was loaded and load the slice after it
+
+
+def _moves(name: str, reader: Reader, lines: int, tiles: Tiles) -> _Moves:
+    runs = lines * tiles.depth // reader.run
+    begin, refill = [f"let $step = params.$steps.y * {tiles.depth} / {reader.unit};"], []
+    guard = f"if lane < {runs}u " * (runs < tiles.threads)
+    for i, first in enumerate(range(0, runs, tiles.threads)):
+        begin += [
+            f"let $place{i} = $place(lane % {runs}u) + $place({first}u);",
+            f"let $last{i} = $locate($start, vec2($first, k_last) + $place{i});",
+            f"var $at{i} = $locate($start, vec2($first, k_first) + $place{i});",
+            f"var $raw{i} = $load($at{i}.x, u32($at{i}.y));",
+            f"{guard}{{ $stage($load($last{i}.x, u32($last{i}.y)), 0u, $place{i}, params.k - k_last); }}",
+        ]
+        refill += [f"{guard}{{ $stage($raw{i}, other, $place{i}, WHOLE); }}"]
+    for i in range(len(refill)):
+        refill += [f"$at{i}.x += select(0, $step, more); $raw{i} = $load($at{i}.x, u32($at{i}.y));"]
+    return _Moves(*([line.replace("$", f"{name}_") for line in part] for part in (begin, refill)))
 
 # %% ../../../nbs/gpu/kernels/23_tiled.ipynb #24415e82
 _STORE = """
@@ -99,8 +121,12 @@ def _store(has_c: bool, aligned: bool) -> str:
     scattered = _lines([f"if left > {i}u {{ out[at + {i}u] = value[{i}]; }}" for i in range(4)], 4)
     return _STORE.format(add_c=_ADD_C if has_c else "", write="out[at / 4u] = value;" if aligned else scattered)
 
-# %% ../../../nbs/gpu/kernels/23_tiled.ipynb #71f23dfc
+# %% ../../../nbs/gpu/kernels/23_tiled.ipynb #fbb8b9f8
 _MAIN = """
+const WHOLE = 0xFFFFFFFFu;
+const TILE = vec2({tiles.rows}u, {tiles.columns}u);
+var<workgroup> slices: array<f32, {tiles.stages} * {quads} * 4>;
+
 fn add_outer(sum: mat4x4<f32>, a: vec4<f32>, b: vec4<f32>) -> mat4x4<f32> {{
     return mat4x4(fma(a.xxxx, b, sum[0]), fma(a.yyyy, b, sum[1]), fma(a.zzzz, b, sum[2]), fma(a.wwww, b, sum[3]));
 }}
@@ -108,31 +134,30 @@ fn add_outer(sum: mat4x4<f32>, a: vec4<f32>, b: vec4<f32>) -> mat4x4<f32> {{
 @compute @workgroup_size({tiles.threads})
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) lane: u32) {{
     let group = id + params.first_group;  // the tile, the split and the matrix of the batch
-    let counts = (params.shape.zw + vec2({tiles.rows}u, {tiles.columns}u) - 1u) / vec2({tiles.rows}u, {tiles.columns}u);
+    let counts = (params.shape.zw + TILE - 1u) / TILE;
     let band = group.x / (8u * counts.y) * 8u;
     let height = min(counts.x - band, 8u);
     let within = group.x - band * counts.y;
-    let a_first = (band + within % height) * {tiles.rows}u;
-    let b_first = within / height * {tiles.columns}u;
+    let a_first = (band + within % height) * TILE.x;
+    let b_first = within / height * TILE.y;
     let batch = vec2(group.z / params.shape.y, group.z % params.shape.y);
     let a_start = params.a_offset + dot(vec2<i32>(batch), params.a_strides.xy);
     let b_start = params.b_offset + dot(vec2<i32>(batch), params.b_strides.xy);
-    let a_quad = lane % {pair}u + lane / {pair_row}u * {pair}u;
+    // Threads pair up on a vector of B, which halves the reads of workgroup memory.
+    let a_quad = lane % {pair}u + lane / ({pair}u * {across}u) * {pair}u;
     let b_quad = lane / {pair}u % {across}u;
-    {declare}
 
-    var k = group.y * params.k_per_split;
-    let k_stop = min(k + params.k_per_split, params.k);
-    {prefetch}
-    for (var stage = 0u; k < k_stop; stage = (stage + 1u) % {tiles.stages}u) {{
-        {stage}
+    let k_first = group.y * params.k_per_split;
+    let before_last = (min(params.k_per_split, params.k - k_first) - 1u) / {tiles.depth}u;  // slices
+    let k_last = k_first + before_last * {tiles.depth}u;
+    {begin}
+    var stage = 0u;  // where the current slice starts, in vectors
+    for (var slice = 0u; slice <= before_last; slice++) {{
         workgroupBarrier();
-        k += {tiles.depth}u;
-        if k < k_stop {{
-            {prefetch_next}
-        }}
-        {multiply}
-        {second_barrier}
+        let other = ({tiles.stages}u - 1u) * {quads}u - stage;
+        let more = slice + 1u < before_last;
+        {body}
+        stage = other;
     }}
     {store}
 }}
@@ -140,47 +165,43 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
 
 
 @cache
-def tiled_kernel(tiles: Tiles, a: Reader, b: Reader, ragged: bool, has_c: bool, aligned: bool, unroll: int) -> Kernel:
-    "The kernel for these tiles and readers. K is `ragged` if it ends within a slice; `aligned` rows are whole vec4s."
+def tiled_kernel(tiles: Tiles, a: Reader, b: Reader, has_c: bool, aligned: bool) -> Kernel:
+    "The kernel for these tiles and readers. `aligned` says that rows of the result are whole `vec4`s."
     down, across = tiles.rows // tiles.thread_rows, tiles.columns // tiles.thread_columns
-    blocks = [(i, j) for i in range(tiles.thread_rows // 4) for j in range(tiles.thread_columns // 4)]
-    source, declare, prefetch, stage = "", [f"var sum{i}_{j} = mat4x4<f32>();" for i, j in blocks], [], []
-    reads: dict[str, str] = {}
-    for name, reader, lines, axis in (("a", a, tiles.rows, "z"), ("b", b, tiles.columns, "w")):
-        source += _staging(reader, lines, axis, tiles, ragged).replace("$", f"{name}_")
-        reads |= {binding.replace("$", f"{name}_"): kind for binding, kind in reader.reads}
-        runs = lines * tiles.depth // reader.run
-        guard = f"if lane < {runs}u {{{{ {{}} }}}}" if runs < tiles.threads else "{}"
-        for first in range(0, runs, tiles.threads):
-            raw, run = f"{name}_raw{first // tiles.threads}", f"lane + {first}u"
-            declare.append(f"var {raw}: {name}_Raw;")
-            prefetch.append(guard.format(f"{raw} = {name}_prefetch({name}_start, {name}_first, k, {run});"))
-            stage.append(guard.format(f"{name}_stage({raw}, stage, k, {run});"))
+    rows, columns = range(tiles.thread_rows // 4), range(tiles.thread_columns // 4)
+    blocks = [(i, j) for i in rows for j in columns]
+    a_moves, b_moves = _moves("a", a, tiles.rows, tiles), _moves("b", b, tiles.columns, tiles)
 
-    step = [f"let a{i} = a_read(row, a_quad + {i * down}u);" for i in range(tiles.thread_rows // 4)]
-    step += [f"let b{j} = b_read(row, b_quad + {j * across}u);" for j in range(tiles.thread_columns // 4)]
+    step = [f"let a{i} = a_read(stage, k, a_quad + {i * down}u);" for i in rows]
+    step += [f"let b{j} = b_read(stage, k, b_quad + {j * across}u);" for j in columns]
     step += [f"sum{i}_{j} = add_outer(sum{i}_{j}, a{i}, b{j});" for i, j in blocks]
-    multiply = [f"{{ let row = stage * {tiles.depth}u + j + {u}u; {_lines(step, 14)} }}" for u in range(unroll)]
-    loop = f"for (var j = 0u; j < {tiles.depth}u; j += {unroll}u) {{" if unroll < tiles.depth else "{ let j = 0u;"
+    loop = [f"for (var k = 0u; k < {tiles.depth}u; k++) {{"]
+    heads = [f"{{ const k = {k}u;" for k in range(tiles.depth)] if tiles.unrolled else loop
+    steps = [_lines([head, *step], 12) + " }" for head in heads]
+    if tiles.stages == 1:
+        body = [*steps, "workgroupBarrier();", *a_moves.refill, *b_moves.refill]
+    else:
+        early = len(steps) * 3 // 4
+        body = [*steps[:early], *a_moves.refill, *b_moves.refill, *steps[early:]]
     corner = "vec4(batch, a_first + a_quad * 4u + {}u, b_first + b_quad * 4u + {}u)"
     store = [
-        f"store({corner.format(4 * i * down + r, 4 * j * across)}, group.y, sum{i}_{j}[{r}]);"
+        f"store({corner.format(4 * i * down + row, 4 * j * across)}, group.y, sum{i}_{j}[{row}]);"
         for i, j in blocks
-        for r in range(4)
+        for row in range(4)
     ]
+
+    source = _staging(a, tiles.rows, tiles.depth, "z", 0).replace("$", "a_")
+    source += _staging(b, tiles.columns, tiles.depth, "w", tiles.depth * (tiles.rows + PADDING)).replace("$", "b_")
     source += _store(has_c, aligned) + _MAIN.format(
         tiles=tiles,
         across=across,
         pair=min(down, 2),
-        pair_row=min(down, 2) * across,
-        declare=_lines(declare, 4),
-        prefetch=_lines(prefetch, 4),
-        prefetch_next=_lines(prefetch, 12),
-        stage=_lines(stage, 8),
-        multiply=_lines([loop, *multiply], 12) + "\n        }",
-        second_barrier="workgroupBarrier();" * (tiles.stages == 1),
+        quads=tiles.depth * (tiles.rows + tiles.columns + 2 * PADDING) // 4,
+        begin=_lines([*a_moves.begin, *b_moves.begin, *(f"var sum{i}_{j} = mat4x4<f32>();" for i, j in blocks)], 4),
+        body=_lines(body, 8),
         store=_lines(store, 4),
     )
+    reads = {key.replace("$", prefix): kind for prefix, reader in (("a_", a), ("b_", b)) for key, kind in reader.reads}
     reads |= {"c": "f32"} if has_c else {}
     writes = {"out": "vec4<f32>" if aligned else "f32"}
-    return Kernel(source, reads, writes, PARAMS | dict(b.params), checks=False, name="matmul")
+    return Kernel(source, reads, writes, PARAMS | dict(b.params), checks=tiles.checked, name="matmul")

@@ -80,9 +80,9 @@ def upscale(
     # The tables of a very long axis are too large to keep.
     plan = _plan if math.prod(new[:-3]) + sum(new[-3:] + old[-2:]) < 1 << 18 else _plan.__wrapped__
     fused, filters = plan(old, new, mode, index_rule, bool(align_corners), bool(antialias))
-    x = x.reshape(-1, *old[-3:])
+    x = x if x.ndim == 4 else x.reshape(-1, *old[-3:])
     if fused:
         x = resample(x, fused)
     for axis, taps in filters:
         x = filter_axis(x, axis, taps)
-    return x.reshape(shape)
+    return x if len(shape) == 4 else x.reshape(shape)
