@@ -95,6 +95,7 @@ def test_what_is_spared_unless_it_is_named(tmp_path, out):
     assert "l.bias" not in kept("mxfp4", only="*.bias")
     assert kept("bf16", only="lr").keys() == {*tensors, "zeros"} - {"lr"}
     assert kept("bf16", only="l", keep="*.bias")["l.bias"] == "as asked"
+    assert set(kept("bf16", only=[]).values()) == {"not selected"}
     with pytest.raises(fl.FlushError, match="'faint'"):
         kept("e2m1", only="faint")
     for option in ("only", "keep"):
@@ -213,6 +214,14 @@ def test_a_netcdf_grid_keeps_its_coordinates_and_missing_cells(grid, tmp_path):
         fl.convert(source, tmp_path / "scaled.nc", "mxfp8")
     with pytest.raises(fl.QuantizeError, match="_FillValue"):
         fl.convert(source, tmp_path / "narrow.nc", "fp16")
+
+
+def test_filters_also_apply_to_kept_floats(grid, out):
+    source, data = grid
+    fl.convert(source, out, "same", gzip=4, checksum=True)
+    with h5py.File(out) as file, h5py.File(source) as original:
+        assert file["heat"].compression == "gzip" and file["time"].fletcher32
+        assert same(file["heat"], original["heat"]) and same(file["heat"].dims[0][0], data.time)
 
 
 def test_fill_cells_do_not_hide_the_error_of_the_data(grid, out):

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import resource
 from pathlib import Path
 
 import ml_dtypes
@@ -145,6 +146,36 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
     (path := tmp_path / "model.safetensors").write_bytes(content)
     with pytest.raises(ValueError, match=rf"model\.safetensors: .*{message}"):
         fl.open(path)
+
+
+def test_strings_and_small_integers_reach_npz_without_pickles(tmp_path):
+    fl.save(tmp_path / "m.h5", {"labels": ["a", "né"]})
+    with fl.open(tmp_path / "m.h5") as file:
+        fl.save(tmp_path / "m.npz", {**file, "nibbles": np.array([-8, 7], ml_dtypes.int4)})
+    assert {name: x.tolist() for name, x in np.load(tmp_path / "m.npz").items()} == {
+        "labels": ["a", "né"],
+        "nibbles": [-8, 7],
+    }
+
+
+def test_a_packed_gpu_tensor_is_saved_packed(tmp_path):
+    q = fl.quantize(normal(2, 32), "mxfp4")
+    fl.save(tmp_path / "m.h5", {"w": fl.gpu.tensor(q), "x": fl.gpu.tensor(normal(2, 3)).T})
+    loaded = fl.load(tmp_path / "m.h5")
+    assert loaded["w"].format == q.format and same(loaded["w"], q) and same(loaded["x"], normal(2, 3).T)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES[1:])
+def test_a_full_disk_names_the_file_and_leaves_the_old_one(tmp_path, suffix):
+    fl.save(path := tmp_path / f"m{suffix}", {"x": [1]})
+    before, limits = sorted(os.listdir(tmp_path)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=path.name):
+            fl.save(path, {"x": np.zeros(100_000)}, overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert fl.load(path)["x"] == 1 and sorted(os.listdir(tmp_path)) == before
 
 
 @every_type

@@ -43,7 +43,9 @@ def _array_in(data: ByteRanges, name: str, source: str) -> LazyArray:
     try:
         shape, fortran, dtype = _parse_header(data[8 + width : offset].tobytes(), utf8=start[6] == 3)
     except Exception as error:  # NumPy evaluates the header as a literal, which fails in many ways
-        raise ValueError(f"tensor {name!r} has a damaged header: {error!s:.200}") from None
+        cause = "was saved from ml_dtypes, in a type that NumPy cannot read back: write it with fl.save"
+        cause = cause if "'<f1'" in str(error) else f"has a damaged header: {error!s:.200}"
+        raise ValueError(f"tensor {name!r} {cause}") from None
     if dtype.hasobject:
         raise ValueError(f"tensor {name!r} holds Python objects, and pickles are never loaded")
     shape = checked_shape(name, shape)

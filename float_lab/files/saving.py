@@ -12,17 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 
-from ..core.arrays import as_array
 from ..core.atomic import replacing
 from ..core.format import whole_number
 from .flat import element_of
 from .numpy_file import numpy_refusal, write_npy, write_npz
 from .safetensors_file import safetensors_refusal, write_safetensors
 from .shards import INDEX_SUFFIX, write_shards
-from ..formats.names import dtype_format
-from ..hdf5.writer import Writer
+from ..hdf5.writer import Writer, storable
 from ..quant.lazy import LazyArray, check_claims
 from ..quant.quantized import Quantized
 
@@ -76,11 +75,17 @@ def save(
         with Writer(path, attrs, overwrite, gzip, shuffle, checksum, nbit) as writer:
             for name, array in arrays.items():
                 writer[name] = array
-    elif kind is SHARDS:
-        write_shards(path, arrays, attrs, overwrite, shard_size or 5 * 10**9)
-    else:
-        with replacing(path, overwrite) as partial:
-            {SAFETENSORS: write_safetensors, NPZ: write_npz, NPY: write_npy}[kind](partial, arrays, attrs)
+        return
+    try:
+        if kind is SHARDS:
+            write_shards(path, arrays, attrs, overwrite, shard_size or 5 * 10**9)
+        else:
+            with replacing(path, overwrite) as partial:
+                {SAFETENSORS: write_safetensors, NPZ: write_npz, NPY: write_npy}[kind](partial, arrays, attrs)
+    except OSError as error:
+        if error.errno and not error.filename:  # a full disk does not say where
+            error.filename = str(path)
+        raise
 
 # %% ../../nbs/files/08_saving.ipynb #05cd531e
 def check_options(kind: FileType, shard_size: Any = None, nbit: bool = True, **filters: Any) -> None:
@@ -100,7 +105,7 @@ def _checked(tensors: Mapping[str, Any], kind: FileType) -> dict[str, np.ndarray
         if name in arrays:
             raise ValueError(f"two tensors are named {name!r}")
         try:
-            array = arrays[name] = _storable(value)
+            array = arrays[name] = _storable(value, kind)
         except (TypeError, ValueError) as error:
             raise TypeError(f"tensor {name!r}: {error}") from None
         if why := kind.refusal(element_of(array), array.size):
@@ -112,6 +117,8 @@ def _checked(tensors: Mapping[str, Any], kind: FileType) -> dict[str, np.ndarray
 
 
 def _flattened(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(tensors, h5py.Group):
+        raise TypeError("h5py does not know the formats of a group's tensors: save `fl.open(path)` instead")
     for name, value in tensors.items():
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name is a string, not {name!r}")
@@ -123,13 +130,11 @@ def _flattened(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield prefix + name, value
 
 
-def _storable(value: Any) -> np.ndarray | LazyArray:
-    if hasattr(value, "quantized"):  # a packed tensor on the GPU
-        value = value.quantized()
-    if not isinstance(value, Quantized | LazyArray):
-        value = as_array(value)
-        if dtype_format(value.dtype) and value.dtype.type not in (np.float16, np.float32):
-            value = Quantized.from_array(value)
-    if isinstance(value, Quantized):
-        return LazyArray(value.shape, value.layout.value_dtype, value.layout, value.parts)
-    return value
+def _storable(value: Any, kind: FileType) -> np.ndarray | LazyArray:
+    array = storable(value)
+    if isinstance(array, Quantized):
+        return LazyArray(array.shape, array.layout.value_dtype, array.layout, array.parts)
+    if kind in (NPZ, NPY) and array.dtype == object:  # HDF5's strings need no pickle
+        objects = np.asarray(array)
+        return objects.astype(str) if all(isinstance(item, str) for item in objects.flat) else objects
+    return array

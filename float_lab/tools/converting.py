@@ -9,6 +9,7 @@ __all__ = ['Plan', 'convert']
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from ..files.metadata import attrs_to_text
 from ..files.opening import File
 from ..files.saving import HDF5, SHARDS, FileType, check_options, file_type, save
 from ..formats.ieee import fp32
+from ..hdf5.chunks import Filters
 from ..hdf5.copying import copy_file, roles
 from ..hdf5.links import walk
 from ..hdf5.tensors import attributes
@@ -69,8 +71,9 @@ def convert(
         for name, step in planner.plan(arrays, only, keep):
             plan[name] = step
             tick(arrays[name].size)
-        write = _write_tensors if file.hdf5 is None or output is not HDF5 else _write_structure
-        names = write(file, arrays, plan, planner, stage("writing", total), target, overwrite, options)
+        job = _Job(file, arrays, plan, planner, stage("writing", total))
+        write = job.copy_structure if file.hdf5 is not None and output is HDF5 else job.save_tensors
+        names = write(target, overwrite, options)
         changes = {name: _change(file, arrays[name], plan[name], planner) for name in names}
     sizes = file.file_size, _size_of(target, output)
     return Conversion(file.path, target, *sizes, output is HDF5, bool(planner.roles), changes)
@@ -115,48 +118,40 @@ def _size_of(target: Path, output: FileType) -> int:
 Plan = Mapping[str, Converted | str]
 
 
-def _write_structure(
-    file: File,
-    arrays: Mapping[str, LazyArray],
-    plan: Plan,
-    planner: Planner,
-    tick: Tick,
-    target: Path,
-    overwrite: bool,
-    options: dict[str, Any],
-) -> list[str]:
-    assert file.hdf5 is not None
-    names = {identity(array): name for name, array in reversed(dict(arrays).items())}
+@dataclass
+class _Job:
+    "A plan, ready to be written in one of two ways. Each gives the names of the tensors that it wrote."
 
-    def write(name: str, array: LazyArray, role: str | None) -> None:
-        names[identity(array)] = name
-        if isinstance(step := plan[name], Converted):
-            writer[name] = _Passing(step, HDF5, tick)
-        else:
-            tick(array.size)
+    file: File
+    arrays: dict[str, LazyArray]
+    plan: Plan
+    planner: Planner
+    tick: Tick
 
-    options.pop("shard_size", None)
-    with Writer(target, None, overwrite, **options) as writer:
-        copy_file(file.hdf5, writer, write, planner.how.rounding, planner.how.saturate)
-    return [name for name, array in arrays.items() if names[identity(array)] == name]
+    def copy_structure(self, target: Path, overwrite: bool, options: dict[str, Any]) -> list[str]:
+        assert self.file.hdf5 is not None
+        how, filters = self.planner.how, {key: value for key, value in options.items() if key != "shard_size"}
+        names = {identity(array): name for name, array in reversed(self.arrays.items())}
 
+        def write(name: str, array: LazyArray, role: str | None) -> None:
+            names[identity(array)] = name
+            if isinstance(self.plan[name], Converted) or writer.filters != Filters():  # filters apply to all floats
+                writer[name] = self._passing(name)
+            else:
+                self.tick(array.size)
 
-def _write_tensors(
-    file: File,
-    arrays: Mapping[str, LazyArray],
-    plan: Plan,
-    planner: Planner,
-    tick: Tick,
-    target: Path,
-    overwrite: bool,
-    options: dict[str, Any],
-) -> list[str]:
-    tensors = {
-        name: _Passing(step if isinstance(step, Converted) else arrays[name], planner.output, tick)
-        for name, step in plan.items()
-    }
-    save(target, tensors, _attrs_for(file, plan, planner.output), overwrite, **options)
-    return list(tensors)
+        with Writer(target, None, overwrite, **filters) as writer:
+            copy_file(self.file.hdf5, writer, write, how.rounding, how.saturate)
+        return [name for name, array in self.arrays.items() if names[identity(array)] == name]
+
+    def save_tensors(self, target: Path, overwrite: bool, options: dict[str, Any]) -> list[str]:
+        tensors = {name: self._passing(name) for name in self.plan}
+        save(target, tensors, _attrs_for(self.file, self.plan, self.planner.output), overwrite, **options)
+        return list(tensors)
+
+    def _passing(self, name: str) -> LazyArray:
+        step = self.plan[name]
+        return _Passing(step if isinstance(step, Converted) else self.arrays[name], self.planner.output, self.tick)
 
 
 class _Passing(LazyArray):

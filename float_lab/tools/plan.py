@@ -64,7 +64,7 @@ class Planner:
 
     def plan(self, arrays: Mapping[str, LazyArray], only: Any, keep: Any) -> Iterator[tuple[str, Converted | str]]:
         "For each name, the converted tensor or the reason for keeping it."
-        selected = matches(only or (), arrays, "only")
+        selected = matches(() if only is None else only, arrays, "only")
         chosen = _with_aliases(selected.values(), arrays)
         kept = _with_aliases(matches(keep or (), arrays, "keep").values(), arrays)
         usual = cache(lambda name: self._usual(arrays[name]))
@@ -77,7 +77,7 @@ class Planner:
         for name, array in arrays.items():
             if name in kept:
                 yield name, "as asked"
-            elif selected and name not in chosen:
+            elif only is not None and name not in chosen:
                 yield name, "not selected"
             elif name in named and usual(name) in SPARED:
                 yield name, self._one(array) if self.max_error is None else self._smallest(array, named=True)

@@ -114,7 +114,8 @@ def info_text(path: Path, as_json: bool = False, follow_external: bool = False) 
         entries, attrs = entries_of(file), file.attrs
     if as_json:
         listing = {"kind": file.kind, "size": file.file_size, "tensors": [entry._asdict() for entry in entries]}
-        return json.dumps(listing | {"attrs": attrs}, indent=1, default=_as_json)
+        text = json.dumps(listing | {"attrs": attrs}, default=_as_json)
+        return json.dumps(json.loads(text, parse_constant=str), indent=1)  # JSON has no NaN
     parts = [
         printable(f"{path}: {file.kind}, {size_text(file.file_size)}, {summary(entries)}"),
         table_text(HEADERS, [entry.cells() for entry in entries]),
