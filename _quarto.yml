@@ -43,11 +43,12 @@ website:
     - title: Formats
       contents:
         - { section: Unscaled formats, contents: formats/*.ipynb }
-        - { section: Scaled schemes, contents: "quant/0[0-6]_*.ipynb" }
+        - section: Scaled schemes
+          contents: [quant/00_scheme.ipynb, quant/02_mx.ipynb, quant/03_nvfp4.ipynb, quant/04_scaled_fp8.ipynb, quant/05_integers.ipynb]
     - title: CPU
       contents:
         - { section: Core, contents: core/*.ipynb }
-        - { section: Quantising, contents: [{ auto: [quant/*.ipynb, "!quant/0[0-6]_*.ipynb"] }] }
+        - { section: Quantising, contents: quant/*.ipynb }
     - title: Files
       contents:
         - { section: Any file, contents: files/*.ipynb }

@@ -2,9 +2,11 @@
 .PHONY: lab docs docs-check docs-serve
 SITE_TOOLS := $(CURDIR)/.tools/site
 
-# The examples in the notebooks check themselves against gfloat and ONNX Runtime.
+# What the examples import. The few that compare with torch need the environment of `make test`.
+EXAMPLE_PACKAGES := dask gfloat h5netcdf onnxruntime pytest xarray
+
 $(VENV)/.lab: $(ENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[lab,gguf]" gfloat onnxruntime pytest
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[lab,gguf]" $(EXAMPLE_PACKAGES)
 	touch $@
 
 lab: $(VENV)/.lab ## Open the notebooks in JupyterLab
@@ -15,7 +17,7 @@ docs: $(DEV) ## Build the site in _docs/ from the notebooks' stored outputs
 	.ci/conda-tool site quarto=1.9 lychee=0.23
 	export CONDA_PREFIX="$(SITE_TOOLS)" PATH="$(SITE_TOOLS)/bin:$$PATH"; \
 	for script in "$$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$$script"; done; \
-	$(BIN)/python nbs/_site/build.py
+	$(BIN)/python nbs/_site/build_site.py
 
 docs-check: docs ## Build the site, then check every link and anchor in it
 	"$(SITE_TOOLS)/bin/lychee" --offline --include-fragments --no-progress --root-dir "$(CURDIR)/_docs" _docs

@@ -47,23 +47,35 @@ def find_definitions(pages: list[Path]) -> dict[str, str]:
     return found
 
 
-def link_targets(definitions: dict[str, str]) -> dict[str, str]:
-    """Where a name in backticks leads: a public one to the reference, any other to its source."""
-    short = [full.rpartition(".")[2] for full in definitions]
-    # A plain word such as `scale` is more often an argument than the function of that name.
-    targets = {
-        name: address
-        for name, address in zip(short, definitions.values(), strict=True)
-        if short.count(name) == 1 and re.search("[A-Z]|._", name)
-    }
-    for package, alias in reversed(PACKAGES.items()):
+def is_distinctive(name: str) -> bool:
+    """Whether a name is unlikely to mean something else, as `scale`, `tensor` and `T` mostly do."""
+    return bool(re.search("[A-Z][a-z]|[^_]_", name))
+
+
+def source_targets(definitions: dict[str, str]) -> dict[str, str]:
+    """The source of each name that only one module defines."""
+    names = [full.rpartition(".")[2] for full in definitions]
+    found = zip(names, definitions.values(), strict=True)
+    return {name: address for name, address in found if names.count(name) == 1 and is_distinctive(name)}
+
+
+def public_targets() -> dict[str, str]:
+    """The reference entry of each public name, with its prefix and without."""
+    targets = {}
+    for package, alias in PACKAGES.items():
         for name in public_names(package):
-            targets[name] = targets[f"{alias}.{name}"] = f"/reference/{package}.md#{alias}.{name}"
+            address = targets[f"{alias}.{name}"] = f"/reference/{package}.md#{alias}.{name}"
+            if is_distinctive(name):
+                targets.setdefault(name, address)
     return targets
 
 
 def linked(markdown: str, targets: dict[str, str]) -> str:
     return MENTION.sub(lambda m: f"[{m[0]}]({targets[m['name']]})" if m["name"] in targets else m[0], markdown)
+
+
+def raw_html(html: str) -> str:
+    return f"```{{=html}}\n{html}\n```"
 
 
 def site_cells(cell, targets: dict[str, str]) -> list:
@@ -75,6 +87,9 @@ def site_cells(cell, targets: dict[str, str]) -> list:
         return []
     exported = is_exported(cell)
     cell.source = re.sub(r"^#\| *(export[si]?|slow)\b.*\n", "", cell.source, flags=re.M)
+    for data in (output.get("data", {}) for output in cell.outputs):
+        if "text/html" in data:  # for which Quarto would fetch jQuery and RequireJS from the network
+            data["text/markdown"] = raw_html(data.pop("text/html"))
     if not exported:
         return [cell]
     if not (names := defined_names(cell)):
@@ -83,7 +98,7 @@ def site_cells(cell, targets: dict[str, str]) -> list:
     fold = "show" if "exports" in directives else "true"
     cell.source = f'#| code-fold: {fold}\n#| code-summary: "{summary}"\n{cell.source}'
     anchors = "".join(f'<span class="definition" id="def-{name}"></span>' for name in names)
-    return [mk_cell(f"```{{=html}}\n{anchors}\n```", "markdown"), cell]
+    return [mk_cell(raw_html(anchors), "markdown"), cell]
 
 
 def stage_notebook(page: Path, order: int, targets: dict[str, str]) -> None:
@@ -104,13 +119,13 @@ def stage() -> None:
     pages = [path.relative_to(NBS) for path in NBS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
     pages.sort(key=lambda page: (page.stem != "index", page))
     definitions = find_definitions(pages)
-    targets = link_targets(definitions)
+    public, sources = public_targets(), source_targets(definitions)
     shutil.rmtree(STAGE.parent, ignore_errors=True)
     (STAGE / "reference").mkdir(parents=True)
     shutil.copy("_quarto.yml", STAGE)
     shutil.copy(NBS / "_site/theme.scss", STAGE)
     for order, page in enumerate(pages):
-        stage_notebook(page, order, targets)
+        stage_notebook(page, order, public if page.parts[0] == "guides" else sources | public)
     for package in PACKAGES:
         (STAGE / f"reference/{package}.md").write_text(reference_page(package, definitions), "utf-8")
 
