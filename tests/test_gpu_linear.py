@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -15,8 +16,27 @@ from float_lab.gpu.kernels.strips import Strip
 from float_lab.gpu.kernels.tiles import Tiles, candidate_tiles
 from float_lab.quant.scheme import Integer, Scheme
 
-MADE_UP = [fl.Format(4, 6), fl.Format(6, 2, bias=40, specials="fn"), Scheme(Integer(3, signed=True), "bf16", 24)]
-EVERYDAY = ["fp16", "bf16", "tf32", "fp24", "e4m3fn", "e5m2fnuz", "fp8_row", "mxfp6_e2m3", "mxfp4", "nvfp4", "q4_1", *MADE_UP]
+MADE_UP = [
+    fl.Format(4, 6),
+    fl.Format(2, 2),
+    fl.Format(6, 2, bias=40, specials="fn"),
+    Scheme(Integer(3, signed=True), "bf16", 24),
+]
+SMALL_TILES = Tiles(16, 16, 8, 4, 4, unrolled=False)
+EVERYDAY = [
+    "fp16",
+    "bf16",
+    "tf32",
+    "fp24",
+    "e4m3fn",
+    "e5m2fnuz",
+    "fp8_row",
+    "mxfp6_e2m3",
+    "mxfp4",
+    "nvfp4",
+    "q4_1",
+    *MADE_UP,
+]
 
 
 def normal(*shape, seed=0):
@@ -61,7 +81,7 @@ def test_the_families_that_a_real_gpu_runs(m, n, gpu_mode):
     real.is_software = False
     kernel = default_choice(real, q.layout, m)
     assert isinstance(kernel, Tiles) == (m == 150)
-    check(q, m, kernel)
+    check(q, m, replace(kernel, unrolled=False) if m == 150 and gpu.device().is_software else kernel)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +98,7 @@ def test_the_families_that_a_real_gpu_runs(m, n, gpu_mode):
 )
 def test_layouts(n, k, fmt, axis):
     check(weight(n, k, fmt, axis), 2)
-    check(weight(n, k, fmt, axis), 40, Tiles(16, 16, 8, 4, 4))
+    check(weight(n, k, fmt, axis), 40, SMALL_TILES)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +150,7 @@ def test_plain_weights():
     assert_product(gpu.linear(x, gpu.tensor(w)[3:7]), x, w[3:7])
 
 
-@pytest.mark.parametrize("m, kernel", [(1, None), (40, Tiles(16, 16, 8, 4, 4))])
+@pytest.mark.parametrize("m, kernel", [(1, None), (40, SMALL_TILES)])
 def test_the_weight_is_never_expanded(m, kernel, monkeypatch):
     w, x = gpu.tensor(weight(256, 2048, "int4")), gpu.tensor(normal(m, 2048))
     sizes, allocate = [], gpu.device().allocate
@@ -151,7 +171,7 @@ def test_empty():
 )
 def test_operands_past_the_binding_limit(n, k, fmt, axis, small_bindings):
     check(weight(n, k, fmt, axis), 70, Strip(2, 2, 8, 2, 8, 2))
-    check(weight(n, k, fmt, axis), 70, Tiles(16, 16, 8, 4, 4))
+    check(weight(n, k, fmt, axis), 70, SMALL_TILES)
 
 
 def test_a_row_past_the_binding_limit_is_refused(small_bindings):

@@ -178,6 +178,11 @@ def _run_function(loader: Loader, name: str, steps: list[str], quads: list[str])
     return function(f"${name}(words: $Run, block: $Block) -> {kind}", [*steps, result])
 
 
+def _table_is_faster(f: Format) -> bool:
+    "Up to 32 entries lie in different banks, and only plain pairs of codes are quicker to widen."
+    return f.bits <= 5 and (16 % f.bits > 0 or f.specials != "none")
+
+
 def _elements(loader: Loader) -> str:
     fmt, indices, source = loader.format, range(loader.run), ""
     element, float_zero = element_of(fmt), isinstance(fmt, Scheme) and fmt.rule == "float_zero"
@@ -185,7 +190,7 @@ def _elements(loader: Loader) -> str:
     if isinstance(element, Integer):
         widen = half_integer if loader.uses_half and 8 % element.bits == 0 else integer_element
         values = [widen(i, element, "0.0" if float_zero else "block.zero") for i in indices]
-    elif loader.uses_half and fits_half(element):
+    elif loader.uses_half and fits_half(element) and not (loader.table and _table_is_faster(element)):
         source = function("$specials(pair: u32) -> u32", half_specials(element))
         gain = min(max(half_gain(element), 1.0), 2.0**15)  # more would cost a sum of products its range
         values = [f"{half_element(i, element, '$specials')} * {half_gain(element) / gain!r}f" for i in indices]

@@ -45,26 +45,28 @@ def _groups(strip: Strip, m: int, n: int) -> int:
 def _longest_run(layout: Layout) -> int:
     "Longer runs than this would straddle blocks or fill the registers."
     bits = element_of(layout.format).bits
-    longest = 32 if bits < 8 else min(best_run(element_of(layout.format)), 16)
+    longest = 32 if bits < 8 else min(best_run(layout.format), 16)
     return next((run for run in (32, 16, 8) if run <= longest and access_of(layout, run) != "scattered"), 4)
 
 
-def _preferred(target: Device, layout: Layout, m: int) -> Strip:
-    (n, k), run = layout.shape, _longest_run(layout)
-    if target.is_software:
-        return Strip(min(_ceil2(m), 8), 2 if m <= 4 else 4, min(run, 8), near=1, teams=32, far=1)
-    if layout.axis is not None:  # stored transposed, so neighbouring threads should take neighbouring columns
-        return Strip(min(_ceil2(m), 8), 1, run, near=1, teams=16, far=16)
+def _preferred(layout: Layout, m: int) -> Strip:
+    (n, k), element = layout.shape, element_of(layout.format)
     strip = _BY_ROWS[min(_ceil2(m), 32)]
-    strip = replace(strip, run=min(strip.run, run))
-    element = element_of(layout.format)
+    strip = replace(strip, run=min(strip.run, _longest_run(layout)))
+    if strip.rows == 16 and 0 < m % 16 <= 8:
+        strip = replace(strip, rows=8)
     if strip.run * element.bits > 128:
-        strip = replace(strip, columns=2)
-    elif m == 1 and run == 32 and n > 4096:
-        strip = replace(strip, columns=2, teams=4 if element == Integer(4) else 8)
-    elif m == 1 and run == 32 and k >= 2048:
-        strip = replace(strip, teams=2, far=2)
-    while m > 1 and strip.lanes > 4 and strip.lanes * strip.run * 8 > k and _groups(strip, m, n) >= 6 * _ENOUGH_GROUPS:
+        return replace(strip, columns=2)
+    if m == 1 and strip.run == 32 and n > 4096:
+        return replace(strip, columns=2, teams=4 if element == Integer(4) else 8)
+    if m == 1 and strip.run == 32 and k >= 2048:
+        return replace(strip, teams=2, far=2)
+    return strip
+
+
+def _balanced(strip: Strip, m: int, n: int, k: int) -> Strip:
+    steps = 2 if m == 1 else 8  # over which a workgroup should spread the cost of its final sums
+    while strip.lanes > 4 and strip.lanes * strip.run * steps > k and _groups(strip, m, n) >= 6 * _ENOUGH_GROUPS:
         fewer = {"far": strip.far // 2} if strip.far > 1 else {"near": strip.near // 2}
         strip = replace(strip, teams=strip.teams * 2, **fewer)
     while _groups(strip, m, n) < _ENOUGH_GROUPS:
@@ -91,9 +93,13 @@ def _smaller(strip: Strip) -> Iterator[Strip]:
 def default_choice(target: Device, layout: Layout, m: int) -> Choice:
     "The kernel for `m` rows where none has been measured."
     n, k = layout.shape
-    strip = next((strip for strip in _smaller(_preferred(target, layout, m)) if fits(strip, layout, target)), None)
-    many = m > 32 and (m * n >= _TILED_FROM or access_of(layout, 4) == "scattered") and not target.is_software
-    return candidate_tiles(m, n, k)[0] if many or strip is None else strip
+    if target.is_software:
+        strips = _smaller(Strip(min(_ceil2(m), 8), 2 if m <= 4 else 4, min(_longest_run(layout), 8), 1, 32, 1))
+    elif (m <= 32 or m * n < _TILED_FROM) and access_of(layout, 4) != "scattered":
+        strips = _smaller(_balanced(_preferred(layout, m), m, n, k))
+    else:
+        strips = iter(())
+    return next((strip for strip in strips if fits(strip, layout, target)), None) or candidate_tiles(m, n, k)[0]
 
 # %% ../../../nbs/gpu/kernels/42_choice.ipynb #75a0210d
 tuned: dict[str, Choice] = {}
@@ -114,8 +120,8 @@ def choose(layout: Layout, m: int) -> Choice:
 
 def candidates(layout: Layout, m: int) -> list[Choice]:
     "The kernels that are worth timing, the default first."
-    target, longest, rows = device(), _longest_run(layout), min(_ceil2(m), 16)
-    found = [default_choice(target, layout, m), *candidate_tiles(m, *layout.shape)[: 6 * (m > 8)]]
+    target, (n, k), longest, rows = device(), layout.shape, _longest_run(layout), min(_ceil2(m), 16)
+    found = [default_choice(target, layout, m), *candidate_tiles(m, n, k)[: 6 * (m > 8)]]
     if target.is_software:
         crews = [(1, 8, 1), (1, 64, 1), (8, 4, 1)]
         sizes = [(min(rows, 8), columns, min(longest, 8)) for columns in (2, 4)]
