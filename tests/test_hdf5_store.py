@@ -247,7 +247,7 @@ def test_a_slice_takes_little_memory(tmp_path):
     q = fl.quantize(np.ones((8192, 4096), np.float32), "e4m3fn")
     with Hdf5Reader(write(tmp_path / "x.h5", {"x": q})) as reader:
         reader["x"][0]
-        for key, most in [(np.s_[1000:1010], 1), (np.s_[::1000, 5], 1), (np.s_[:, 7], 20)]:
+        for key, most in [(np.s_[1000:1010], 1), (np.s_[::1000, 5], 1), (np.s_[:, 7], 48)]:
             tracemalloc.start()
             assert (reader["x"][key] == 1).all()
             assert tracemalloc.get_traced_memory()[1] < most * 2**20

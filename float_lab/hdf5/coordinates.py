@@ -13,7 +13,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from .links import walk
 from .reader import Hdf5Reader
 from .tensors import naming_errors
 
@@ -24,7 +23,7 @@ _NAMING = ("coordinates", "bounds", "climatology", "formula_terms", "node_coordi
 def roles(reader: Hdf5Reader) -> dict[str, str]:
     'For each tensor that is a "coordinate" or "gridded", which of the two.'
     with naming_errors(reader.path):
-        found = {"": reader.root, **dict(walk(reader.root, reader.follow_external))}
+        found = {"": reader.root, **dict(reader.links)}
         owners = {path: low for path, low in found.items() if isinstance(low, h5py.h5d.DatasetID | h5py.h5g.GroupID)}
         gridded, coordinates = set(), set()
         for path, low in owners.items():

@@ -22,7 +22,7 @@ from ..formats.names import dtype_format
 from .coordinates import roles
 from .fills import EQUAL, FillError, Markers, check_same_cells
 from .labels import LABEL
-from .links import NEW_LINK, encoded, is_scaled, walk
+from .links import NEW_LINK, encoded, is_scaled
 from .reader import Hdf5Reader, open_in, outside_storage
 from .sinks import Creation
 from .storage import Source, box_spaces
@@ -45,9 +45,7 @@ def copy_file(
 ) -> None:
     "Copy a whole HDF5 file, letting `convert` write any of its float tensors anew."
     copier = _Copier(reader, writer, convert, rounding, saturate)
-    with naming_errors(reader.path):
-        links = list(walk(reader.root, reader.follow_external))
-    for path, found in links:
+    for path, found in reader.links:
         copier.add(path, found)
     for original, path in copier.paths.items():
         with naming_errors(reader.path, path or None):
@@ -85,6 +83,8 @@ class _Copier:
 
     def fill_in(self, original: Any, path: str) -> None:
         "Give a copy its attributes and references."
+        if not (h5a.get_num_attrs(original) or _holds_pointers(original)):
+            return
         copy, markers = h5o.open(self.target, encoded(path or "/")), self.markers.get(path)
         for key in _attribute_names(original):
             name = key.decode("utf-8", "surrogateescape")
@@ -136,9 +136,7 @@ class _Copier:
             if path in self.writer.names:
                 self.markers[path] = self._checked_markers(path, array, old) if old.values else old
                 return True
-        if isinstance(found, h5d.DatasetID) and outside_storage(
-            found.get_create_plist()
-        ):  # followed, so the copy stands alone
+        if array.place.plist and outside_storage(array.place.plist):  # followed, so the copy stands alone
             self.writer[name] = array
             return True
         return False

@@ -7,13 +7,13 @@ __all__ = ['EQUAL', 'BOUNDS', 'FillError', 'Markers', 'check_same_cells']
 
 # %% ../../nbs/hdf5/15_fills.ipynb #3cea46e5
 from dataclasses import dataclass, replace
-from typing import Any
 
 import h5py
 import numpy as np
 
 from ..core.format import Format
 from ..core.ranges import flat_boxes
+from .tensors import Hdf5Array, Place, naming_errors
 from ..quant.cast import round_to
 from ..quant.checks import QuantizeError
 from ..quant.lazy import LazyArray
@@ -37,9 +37,8 @@ class Markers:
     @classmethod
     def of(cls, array: LazyArray) -> "Markers":
         "The markers of a lazy array of floats."
-        attrs, found = {**array.attrs, EQUAL[2]: _own_fill(array)}, {}
-        for name in (*EQUAL, *BOUNDS):
-            value = np.asarray(attrs.get(name))
+        found = {}
+        for name, value in (_candidates(array.place) if isinstance(array, Hdf5Array) else {}).items():
             if value.dtype.kind in "iuf" and (name in EQUAL or value.size == len(BOUNDS[name])):
                 with np.errstate(over="ignore"):  # readers compare in the type of the data
                     found[name] = value.astype(array.dtype).astype(np.float64)
@@ -76,15 +75,16 @@ class Markers:
         return masks
 
 # %% ../../nbs/hdf5/15_fills.ipynb #df44a88e
-def _own_fill(array: Any) -> Any:
-    "HDF5's fill value, if one was chosen. Many programs set 0 without meaning anything by it."
-    low = array.place.low if hasattr(array, "place") else None
-    if not isinstance(low, h5py.h5d.DatasetID):
-        return None
-    plist, fill = low.get_create_plist(), np.zeros(1)
-    if plist.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
-        plist.get_fill_value(fill)
-    return fill[0] or None
+def _candidates(place: Place) -> dict[str, np.ndarray]:
+    with naming_errors(place.source.path, place.name):
+        names = [name for name in (*EQUAL, *BOUNDS) if place.low and h5py.h5a.exists(place.low, name.encode())]
+        found = {name: np.asarray(h5py.AttributeManager(h5py.HLObject(place.low))[name]) for name in names}
+        if place.plist and place.plist.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
+            fill = np.zeros(())
+            place.plist.get_fill_value(fill)
+            if fill:  # many programs set 0 without meaning anything by it
+                found[EQUAL[2]] = fill
+    return found
 
 
 def _cast(number: float, f: Format, rounding: str, saturate: bool) -> float:

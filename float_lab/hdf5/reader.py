@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import h5py
 import numpy as np
@@ -42,6 +43,7 @@ class Hdf5Reader(Mapping[str, Hdf5Array]):
 
     def __init__(self, path: str | os.PathLike[str], follow_external: bool = False) -> None:
         self.follow_external = follow_external
+        self._opened: WeakValueDictionary[str, Hdf5Array] = WeakValueDictionary()
         self.path = os.path.abspath(os.path.expanduser(path))
         with open(self.path, "rb"), naming_errors(self.path):  # Python has the better errors for a missing file
             self.file = h5py.File(self.path, "r")
@@ -58,12 +60,21 @@ class Hdf5Reader(Mapping[str, Hdf5Array]):
         with naming_errors(self.path):
             return attributes(self._root)
 
+    @cached_property
+    def links(self) -> list[tuple[str, Any]]:
+        "The path of every link in the file, and the low-level identifier of what it leads to."
+        with naming_errors(self.path):
+            return list(walk(self._root, self.follow_external))
+
     def close(self) -> None:
         "Close the file. Its lazy arrays can no longer be read."
         self.file.close()
 
     def __getitem__(self, name: str) -> Hdf5Array:
-        return open_in(self._root, name, self.source, self.follow_external)
+        root, array = self._root, self._opened.get(name)
+        if array is None:
+            self._opened[name] = array = open_in(root, name, self.source, self.follow_external)
+        return array
 
     def __contains__(self, name: object) -> bool:
         with naming_errors(self.path):
