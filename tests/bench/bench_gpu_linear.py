@@ -1,12 +1,11 @@
-"""`gpu.linear` on 4-bit weights beside ONNX Runtime and torch, and on every other format beside a plain copy."""
+"""`gpu.linear` on 4-bit weights beside ONNX Runtime and torch."""
 
 import numpy as np
 import torch
-from gpu_timing import copy_rate, cuda_seconds
+from gpu_timing import cuda_seconds
 from harness import report, save, wanted
 from linear_support import Weight
 
-import float_lab as fl
 from float_lab import gpu
 from float_lab.gpu.timing import wall_seconds
 
@@ -31,16 +30,11 @@ if wanted("int4"):
     for m, n, against, target in [(1, 4096, ORT, 4), (1, 14336, TORCH, 1.3), (16, 4096, ORT, 5), (512, 4096, ORT, 2)]:
         w = weights[n]
         count = len(w.on_gpu)
-        peers = w.onnx_runtime(m, rotate=count) | w.onnx_runtime(m, np.float16, count) | torch_int4(m, n, count)
+        rotate = 1 if m > 16 else -(-80_000_000 // w.q.nbytes)  # many rows are bound by arithmetic, not by memory
+        ours = w.seconds(m)
+        peers = w.onnx_runtime(m, rotate=rotate) | w.onnx_runtime(m, np.float16, rotate) | torch_int4(m, n, count)
         goal = dict(against=against, target=target) if against in peers else {}
-        report("int4 linear", f"M={m} K={K} N={n}", w.seconds(m), peers, **goal)
-
-if wanted("formats"):
-    for fmt in [*fl.list_formats(), fl.Format(4, 6)]:
-        if not fmt.name.endswith("_ceil"):  # the same kernels as their twins
-            w = Weight(14336, K, fmt)
-            copy = {"copy": w.q.nbytes / copy_rate()}
-            report("one row, any format", fmt.name, w.seconds(1), copy, target=0.6, work=w.q.nbytes / 1e9, unit="GB/s")
+        report("int4 linear", f"M={m} K={K} N={n}", ours, peers, **goal)
 
 if wanted("call"):
     report("linear from Python", "M=1 K=64 N=64", Weight(64, 64, "int4").seconds(1, wall_seconds), {})

@@ -21,5 +21,4 @@ for model, layers in LAYERS.items():
         for m in (1, 6, 100, 2048):
             peers = w.onnx_runtime(m)
             report("int4 layers", f"{model} M={m} K={k} N={n}", w.seconds(m), peers, target=1 if peers else None)
-
-save("gpu_linear_shapes", gpu.device().name)
+        save("gpu_linear_shapes", gpu.device().name)  # as it goes: compiling for each shape makes this a long run

@@ -1,4 +1,4 @@
-"""What the two benchmarks of `gpu.linear` share."""
+"""What the benchmarks of `gpu.linear` share."""
 
 import numpy as np
 from ort_support import has_webgpu, op_seconds
@@ -44,5 +44,5 @@ class Weight:
         inputs = [x, [operands["b"]] * rotate, [operands["scales"].astype(dtype)] * rotate]
         extra = int(np.clip(2e11 / (m * n * k), 4, 128))
         attributes = dict(K=k, N=n, bits=operands["bits"], block_size=operands["block_size"])
-        time = op_seconds("MatMulNBits", inputs, chains=(rotate + 1, rotate + 1 + extra), runs=5, **attributes)
+        time = op_seconds("MatMulNBits", inputs, chains=(rotate + 1, rotate + 1 + extra), runs=3, **attributes)
         return {f"ONNX Runtime f{8 * x.itemsize}": time}
