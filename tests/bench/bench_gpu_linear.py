@@ -9,7 +9,7 @@ from linear_support import Weight
 from float_lab import gpu
 from float_lab.gpu.timing import wall_seconds
 
-K = 4096
+K, WARM = 4096, 0.15
 ORT, TORCH = "ONNX Runtime f32", "torch int4"
 
 
@@ -31,8 +31,12 @@ if wanted("int4"):
         w = weights[n]
         count = len(w.on_gpu)
         rotate = 1 if m > 16 else -(-80_000_000 // w.q.nbytes)  # many rows are bound by arithmetic, not by memory
-        ours = w.seconds(m)
-        peers = w.onnx_runtime(m, rotate=rotate) | w.onnx_runtime(m, np.float16, rotate) | torch_int4(m, n, count)
+        ours = w.seconds(m, warm=WARM)
+        peers = (
+            w.onnx_runtime(m, rotate=rotate, warm=WARM)
+            | w.onnx_runtime(m, np.float16, rotate, WARM)
+            | torch_int4(m, n, count)
+        )
         goal = dict(against=against, target=target) if against in peers else {}
         report("int4 linear", f"M={m} K={K} N={n}", ours, peers, **goal)
 

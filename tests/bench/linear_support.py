@@ -1,5 +1,7 @@
 """What the benchmarks of `gpu.linear` share."""
 
+import time
+
 import numpy as np
 from ort_support import has_webgpu, op_seconds
 
@@ -25,7 +27,7 @@ class Weight:
         )
         self.values, self.on_gpu = np.float64(few.dequantize()), copies(gpu.tensor(self.q))
 
-    def seconds(self, m, timer=gpu_seconds, **options):
+    def seconds(self, m, timer=gpu_seconds, warm=0.0, **options):
         """The time of `gpu.linear` on `m` rows, once the first and last rows of the result have been checked."""
         n, k = self.q.shape
         x = rng.standard_normal((m, k), np.float32)
@@ -33,9 +35,12 @@ class Weight:
         exact = (x[::step] @ self.values.T)[:, np.arange(n) % PERIOD]
         y = gpu.linear(on_gpu, self.on_gpu[-1], **options)[::step].numpy()
         assert abs(y - exact).max() <= 1e-5 * abs(exact).max()
+        warmed = time.perf_counter() + warm  # an idle GPU has lowered its clocks
+        while time.perf_counter() < warmed:
+            gpu.linear(on_gpu, self.on_gpu[0], **options)
         return timer(lambda w: gpu.linear(on_gpu, w, **options), [(w,) for w in self.on_gpu], repeats=3)
 
-    def onnx_runtime(self, m, dtype=np.float32, rotate=1):
+    def onnx_runtime(self, m, dtype=np.float32, rotate=1, warm=0.0):
         """{name: seconds} for MatMulNBits on the WebGPU provider, or nothing where that cannot run."""
         if not has_webgpu():
             return {}
@@ -44,5 +49,7 @@ class Weight:
         inputs = [x, [operands["b"]] * rotate, [operands["scales"].astype(dtype)] * rotate]
         extra = int(np.clip(2e11 / (m * n * k), 4, 128))
         attributes = dict(K=k, N=n, bits=operands["bits"], block_size=operands["block_size"])
-        time = op_seconds("MatMulNBits", inputs, chains=(rotate + 1, rotate + 1 + extra), runs=3, **attributes)
-        return {f"ONNX Runtime f{8 * x.itemsize}": time}
+        seconds = op_seconds(
+            "MatMulNBits", inputs, chains=(rotate + 1, rotate + 1 + extra), runs=3, warm=warm, **attributes
+        )
+        return {f"ONNX Runtime f{8 * x.itemsize}": seconds}

@@ -55,25 +55,37 @@ def _session(op, inputs, attributes, webgpu, repeats=1, whole_output=True):
     return ort.InferenceSession(model.SerializeToString(), options, None if webgpu else ["CPUExecutionProvider"])
 
 
+@cache
+def _idle_session():
+    """The provider drops its device and its compiled shaders with its last session, so one stays open."""
+    return _session("Relu", [np.ones(4, np.float32)], {}, webgpu=True)
+
+
 def run_op(op, inputs, webgpu=False, **attributes):
     """The output of `op` for `inputs`: arrays, with None for one that is left out."""
     return _session(op, inputs, attributes, webgpu).run(None, {})[0]
 
 
-def op_seconds(op, inputs, chains=(8, 72), runs=7, webgpu=True, **attributes):
+def op_seconds(op, inputs, chains=(8, 72), runs=7, webgpu=True, warm=0.0, **attributes):
     """The time of one `op`: the difference between two chains of it, so that start-up and download cancel.
 
     An input that is a list of arrays is rotated along the chain, which keeps weights out of the cache.
+    Each chain first runs for `warm` seconds, to raise an idle GPU's clocks.
     """
+    if webgpu:
+        _idle_session()
 
     def chain_seconds(length):
         session = _session(op, inputs, attributes, webgpu, length, whole_output=False)
-        times = []
-        for _ in range(runs + 2):
+        session.run(None, {})
+        times, warmed = [], time.perf_counter() + warm
+        while time.perf_counter() < warmed:
+            session.run(None, {})
+        for _ in range(runs + 1):
             start = time.perf_counter()
             session.run(None, {})
             times.append(time.perf_counter() - start)
-        return np.median(times[2:])
+        return np.median(times[1:])
 
     short, long = chains
     return float(chain_seconds(long) - chain_seconds(short)) / (long - short)
