@@ -68,16 +68,16 @@ def _check(holds: bool, what: str) -> None:
 # %% ../../nbs/tools/41_demo.ipynb #911aa80e
 def _figure(metres: np.ndarray, grids: dict[str, np.ndarray], comparison: "fl.Comparison") -> Figure:
     figure = Figure(figsize=(9.5, 6.2), layout="constrained")
-    top, bottom = figure.subfigures(2, 1, height_ratios=[1.25, 1])
+    rows = figure.add_gridspec(2, 1, height_ratios=[1.35, 1])
+    top, bottom = map(figure.add_subfigure, (rows[0], rows[1]))
     terrain, ladder = top.subplots(1, 2, width_ratios=[1, 1.3])
     top.colorbar(terrain.imshow(metres, cmap="cividis"), label="elevation, m", shrink=0.85)
     terrain.set(title="Jacksboro fault", xticks=[], yticks=[])
     comparison.plot(ladder)
-    maps = bottom.subplots(1, len(KEPT))
-    for ax, name in zip(maps, KEPT, strict=True):
-        image = ax.imshow(grids[name] - metres, cmap="RdBu_r", vmin=-40, vmax=40)
+    for ax, name in zip(bottom.subplots(1, len(KEPT)), KEPT, strict=True):
         row = comparison[name]
-        ax.set_title(f"{name}: {row.bits:.0f} bits, at most {row.stats.max_error:.0f} m off", fontsize=10)
+        image = ax.imshow(grids[name] - metres, cmap="RdBu_r", vmin=-row.stats.max_error, vmax=row.stats.max_error)
+        ax.set_title(f"error in {name} ({row.bits:.0f} bits), m", fontsize=10)
         ax.set(xticks=[], yticks=[])
-    bottom.colorbar(image, ax=maps, label="error, m", shrink=0.85, extend="both")
+        bottom.colorbar(image, shrink=0.75)
     return figure
