@@ -94,7 +94,7 @@ def test_every_tile_shape(tiles):
 @pytest.mark.slow
 @pytest.mark.parametrize(("m", "k", "n"), [(2048, 1024, 2048), (2047, 1001, 2045), (512, 2048, 4096), (1500, 300, 700)])
 def test_sizes_that_get_the_large_tiles(gpu_mode, m, k, n):
-    x, y, bias = normal(m, k), normal(n, k), normal(n)
+    x, y, bias = normal(m, k), normal(n + 1, k)[1:], normal(n)
     assert_product(gpu.sgemm(x, gpu.tensor(y).T, bias), x, y.T, bias)
     assert_product(gpu.tensor(x.T).T @ y.T, x, y.T)
     q = fl.quantize(y, "int4")
@@ -167,6 +167,18 @@ def test_past_the_binding_and_workgroup_limits(small_bindings, a, b):
     c = normal(*(x @ y).shape)
     assert_product(gpu.sgemm(x, y, c, 0.5, 3), x, y, c, 0.5, 3)
     assert_product(gpu.tensor(x.T).T @ gpu.tensor(y.T).T, x, y)
+
+
+def test_channels_and_a_wrapped_buffer_with_no_padding(gpu_mode):
+    x = normal(12, 13)
+    wrapped = gpu.from_buffer(gpu.device().wgpu.create_buffer_with_data(data=x, usage="STORAGE"), x.shape)
+    assert_product(wrapped @ gpu.tensor(x).unpack("g").T, x, x.T)
+
+
+def test_a_split_product_replays_on_new_inputs():
+    x, y = normal(3, 20_000), normal(20_000, 4)
+    replay = gpu.record(lambda a, b: gpu.sgemm(a, b, alpha=2), np.zeros_like(x), np.zeros_like(y))
+    assert_product(replay(x, y), x, y, alpha=2)
 
 
 def test_threads_get_the_same_bits():

@@ -141,6 +141,13 @@ def test_a_nan_spreads_no_further_than_its_taps(options):
     np.testing.assert_array_equal(got[1], np.isnan(expected(x[1:2], (1, 27), **options))[0])
 
 
+def test_a_channel_of_a_mix_and_a_replay():
+    x, options = normal(2, 9, 14), dict(mode="bicubic", antialias=True)
+    assert_resizes(gpu.tensor(x).unpack("b"), x, (3, 4, 20), **options)
+    replay = gpu.record(lambda t: gpu.upscale(t, (3, 5, 21), **options), np.zeros_like(x))
+    np.testing.assert_allclose(replay(x), expected(x, (3, 5, 21), **options), atol=3e-6)
+
+
 def test_short_shapes_scalars_packed_and_empty_tensors():
     x = normal(2, 3, 4, 32)
     np.testing.assert_array_equal(gpu.upscale(x, (8, 5)), nearest(x, (2, 3, 8, 5)))

@@ -1,4 +1,4 @@
-"""`gpu.upscale` beside torch on CUDA, ONNX Runtime's WebGPU provider and a copy of as many bytes."""
+"""`gpu.upscale` beside torch on CUDA and a copy of as many bytes."""
 
 from functools import partial
 
@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from gpu_timing import copy_rate, cuda_seconds, gpu_seconds, rotation
 from harness import report, save, wanted
-from ort_support import has_webgpu, op_seconds
 
 from float_lab import gpu
 
@@ -16,22 +15,15 @@ CASES = {
     "2x": (HEADLINE, (512, 512)),
     "ragged": ((3, 17, 311, 423), (701, 999)),
     "video frame": ((1, 3, 1080, 1920), (2160, 3840)),
-    "small planes": ((64, 512, 7, 7), (14, 14)),
-    "down": ((16, 3, 1080, 1920), (224, 224)),
-    "down, antialias": ((16, 3, 1080, 1920), (224, 224)),
+    "small planes": ((32, 256, 7, 7), (14, 14)),
+    "down": ((4, 3, 1080, 1920), (224, 224)),
+    "down, antialias": ((4, 3, 1080, 1920), (224, 224)),
     "2x, antialias": ((4, 16, 256, 256), (512, 512)),
     "transposed": ((4, 16, 256, 256), (512, 512)),
     "channels last": ((4, 64, 128, 128), (256, 256)),
     "thumbnail": ((1, 3, 32, 32), (64, 64)),
 }
 STORED_ORDER = {"transposed": (0, 1, 3, 2), "channels last": (0, 2, 3, 1)}
-
-
-def onnx_seconds(x, size, mode):
-    attributes = dict(mode=mode.removeprefix("bi"))
-    if mode == "nearest":
-        attributes |= dict(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-    return op_seconds("Resize", [x, None, None, np.array([*x.shape[:2], *size])], chains=(2, 10), runs=3, **attributes)
 
 
 def bench(case, shape, size):
@@ -51,16 +43,17 @@ def bench(case, shape, size):
         moved = stored.nbytes + result.nbytes
         peers = {"copy": moved / copy_rate()}
         if cuda:
-            peers["torch"] = cuda_seconds(theirs, peer_inputs)
-        if shape == HEADLINE and has_webgpu():
-            peers["ONNX Runtime WebGPU"] = onnx_seconds(stored, size, mode)
+            peers["torch"] = cuda_seconds(theirs, peer_inputs, repeats=2)
+        gpu_seconds(ours, inputs, repeats=30 if shape == HEADLINE else 1)  # the clocks fall while the host sets up
         label = f"{mode}, {case}: {'x'.join(map(str, shape))} to {size[0]}x{size[1]}"
         target = TARGETS[mode] if cuda and shape == HEADLINE else None
-        report("upscale", label, gpu_seconds(ours, inputs), peers, against="torch" if cuda else "copy", target=target)
+        report(
+            "upscale", label, gpu_seconds(ours, inputs, 3), peers, against="torch" if cuda else "copy", target=target
+        )
 
 
 if __name__ == "__main__":
     for case, (shape, size) in CASES.items():
         if wanted(case):
             bench(case, shape, size)
-    save("gpu_upscale", gpu.device().name)
+            save("gpu_upscale", gpu.device().name)

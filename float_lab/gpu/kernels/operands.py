@@ -89,9 +89,14 @@ class PackedMatrix:
 
 # %% ../../../nbs/gpu/kernels/22_operands.ipynb #37bb7c66
 _RUNS = """
-struct $Raw {{ words: $Run, block: $Block }}
-fn $load(at: i32, left: u32) -> $Raw {{ return $Raw({fetch}(u32(at)), $block(block_of(u32(at) * {unit}u))); }}
-fn $unpack(raw: $Raw) -> array<vec4<f32>, {quads}> {{ return $values(raw.words, raw.block); }}
+struct $Raw {{ words: $Run, stored: $Stored, block: u32 }}
+fn $load(at: i32, left: u32) -> $Raw {{
+    let block = block_of(u32(at) * {unit}u);
+    return $Raw({fetch}(u32(at)), $fetch_block(block), block);
+}}
+fn $unpack(raw: $Raw) -> array<vec4<f32>, {quads}> {{
+    return $values(raw.words, $decode_block(raw.stored, raw.block));
+}}
 """
 _ONE_BY_ONE = """
     let i = u32(at) + min(vec4(0u, 1u, 2u, 3u), vec4(left - 1u));

@@ -6,6 +6,7 @@
 __all__ = ['INDEX_RULES', 'Taps', 'nearest_taps', 'interpolation_taps', 'antialias_taps', 'in_stages']
 
 # %% ../../../nbs/gpu/kernels/30_taps.ipynb #d4543ba2
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,11 +84,12 @@ def antialias_taps(old: int, new: int, mode: str, align_corners: bool) -> Taps:
     stretch = max(step, 1.0)
     reach = stretch * (1 if mode == "bilinear" else 2)
     centre = (np.arange(new) + 0.5) * step
-    first = np.maximum(centre - reach + 0.5, 0).astype(np.int64)
-    stop = np.minimum(centre + reach + 0.5, old).astype(np.int64)
-    index = first[:, None] + np.arange((stop - first).max())
+    first, width = np.floor(centre - reach + 0.5).astype(np.int64), math.ceil(2 * reach)
+    if step > 1 and width > old:  # spare a great shrink the taps that lie past the ends
+        first, width = np.zeros_like(first), old
+    index = first[:, None] + np.arange(width)
     distance = (index + 0.5 - centre[:, None]) / stretch
-    weights = np.where(index < stop[:, None], _triangle(distance) if mode == "bilinear" else _cubic(distance, -0.5), 0)
+    weights = (_triangle(distance) if mode == "bilinear" else _cubic(distance, -0.5)) * ((index >= 0) & (index < old))
     return Taps(first, weights / weights.sum(axis=1, keepdims=True))
 
 # %% ../../../nbs/gpu/kernels/30_taps.ipynb #278f3673

@@ -81,12 +81,13 @@ def _staging(reader: Reader, lines: int, depth: int, axis: str, origin: int) -> 
 # %% ../../../nbs/gpu/kernels/23_tiled.ipynb #61e1364b
 class _Moves(NamedTuple):
     begin: list[str]  # stage the last slice and load the first
-    refill: list[str]  # stage what was loaded and load the slice after it
+    stage: list[str]  # stage what was loaded
+    load: list[str]  # load the slice after it
 
 
 def _moves(name: str, reader: Reader, lines: int, tiles: Tiles) -> _Moves:
     runs = lines * tiles.depth // reader.run
-    begin, refill = [f"let $step = params.$steps.y * {tiles.depth} / {reader.unit};"], []
+    begin, stage, load = [f"let $step = params.$steps.y * {tiles.depth} / {reader.unit};"], [], []
     guard = f"if lane < {runs}u " * (runs < tiles.threads)
     for i, first in enumerate(range(0, runs, tiles.threads)):
         begin += [
@@ -96,10 +97,9 @@ def _moves(name: str, reader: Reader, lines: int, tiles: Tiles) -> _Moves:
             f"var $raw{i} = $load($at{i}.x, u32($at{i}.y));",
             f"{guard}{{ $stage($load($last{i}.x, u32($last{i}.y)), 0u, $place{i}, params.k - k_last); }}",
         ]
-        refill += [f"{guard}{{ $stage($raw{i}, other, $place{i}, WHOLE); }}"]
-    for i in range(len(refill)):
-        refill += [f"$at{i}.x += select(0, $step, more); $raw{i} = $load($at{i}.x, u32($at{i}.y));"]
-    return _Moves(*([line.replace("$", f"{name}_") for line in part] for part in (begin, refill)))
+        stage += [f"{guard}{{ $stage($raw{i}, other, $place{i}, WHOLE); }}"]
+        load += [f"$at{i}.x += select(0, $step, more); $raw{i} = $load($at{i}.x, u32($at{i}.y));"]
+    return _Moves(*([line.replace("$", f"{name}_") for line in part] for part in (begin, stage, load)))
 
 # %% ../../../nbs/gpu/kernels/23_tiled.ipynb #24415e82
 _STORE = """
@@ -178,11 +178,13 @@ def tiled_kernel(tiles: Tiles, a: Reader, b: Reader, has_c: bool, aligned: bool)
     loop = [f"for (var k = 0u; k < {tiles.depth}u; k++) {{"]
     heads = [f"{{ const k = {k}u;" for k in range(tiles.depth)] if tiles.unrolled else loop
     steps = [_lines([head, *step], 12) + " }" for head in heads]
+    # All stores come before any load, so that none of them waits for a load that has only just begun.
+    refill = [*a_moves.stage, *b_moves.stage, *a_moves.load, *b_moves.load]
     if tiles.stages == 1:
-        body = [*steps, "workgroupBarrier();", *a_moves.refill, *b_moves.refill]
+        body = [*steps, "workgroupBarrier();", *refill]
     else:
-        early = len(steps) * 3 // 4
-        body = [*steps[:early], *a_moves.refill, *b_moves.refill, *steps[early:]]
+        early = len(steps) * 5 // 8
+        body = [*steps[:early], *refill, *steps[early:]]
     corner = "vec4(batch, a_first + a_quad * 4u + {}u, b_first + b_quad * 4u + {}u)"
     store = [
         f"store({corner.format(4 * i * down + row, 4 * j * across)}, group.y, sum{i}_{j}[{row}]);"

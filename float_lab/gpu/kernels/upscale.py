@@ -28,7 +28,7 @@ _Plan = tuple[list[Taps] | None, list[tuple[int, Taps]]]
 
 @lru_cache(64)
 def _plan(old: Shape, new: Shape, mode: str, index_rule: str, align_corners: bool, antialias: bool) -> _Plan:
-    "The taps of the fused pass, if there is one, and the axis and taps of each pass of the filter after it."
+    "The taps of the fused pass, if there is one, and the axis and taps of each shrinking pass before it."
     fused = [nearest_taps(a, b, index_rule) for a, b in zip(old[:-2], new[:-2], strict=True)]
     folded = np.ravel_multi_index(np.ix_(*[taps.first for taps in fused[:-1]]), old[:-3])
     fused[:-1] = [Taps.picking(np.ravel(folded))]
@@ -36,14 +36,15 @@ def _plan(old: Shape, new: Shape, mode: str, index_rule: str, align_corners: boo
     for axis, a, b in zip((2, 3), old[-2:], new[-2:], strict=True):
         if mode == "nearest" or a == b:
             fused.append(nearest_taps(a, b, index_rule))
+        elif antialias and b > a:  # growing needs no more taps than usual
+            fused.append(antialias_taps(a, b, mode, align_corners))
         elif antialias:
-            fused.append(nearest_taps(a, a, index_rule))
+            fused.append(nearest_taps(b, b, index_rule))
             filters += [(axis, taps) for taps in in_stages(antialias_taps(a, b, mode, align_corners), _LONGEST_SUM)]
         else:
             fused.append(interpolation_taps(a, b, mode, align_corners))
-    # Down the columns first, where neighbouring threads read neighbouring values, unless that makes more rows.
-    filters.sort(key=lambda stage: stage[0], reverse=new[-2] > old[-2])
-    return None if filters and old[:-2] == new[:-2] else fused, filters
+    only_filtered = filters and old[:-2] == new[:-2] and old[-2] >= new[-2] and old[-1] >= new[-1]
+    return None if only_filtered else fused, filters
 
 
 def _check(old: Shape, new: Shape, mode: str, index_rule: str, smoothed: bool) -> None:
@@ -81,8 +82,8 @@ def upscale(
     plan = _plan if math.prod(new[:-3]) + sum(new[-3:] + old[-2:]) < 1 << 18 else _plan.__wrapped__
     fused, filters = plan(old, new, mode, index_rule, bool(align_corners), bool(antialias))
     x = x if x.ndim == 4 else x.reshape(-1, *old[-3:])
-    if fused:
-        x = resample(x, fused)
     for axis, taps in filters:
         x = filter_axis(x, axis, taps)
+    if fused:
+        x = resample(x, fused)
     return x if len(shape) == 4 else x.reshape(shape)
