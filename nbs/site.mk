@@ -10,7 +10,7 @@ $(VENV)/.lab: $(ENV)
 	touch $@
 
 lab: $(VENV)/.lab ## Open the notebooks in JupyterLab
-	$(BIN)/jupyter lab nbs/guides/00_tutorial.ipynb --ServerApp.root_dir=.
+	$(BIN)/jupyter lab nbs/guides/00_tutorial.ipynb --ServerApp.root_dir=. --allow-root
 
 # Quarto finds its parts through the variables that conda's activation scripts set.
 docs: $(DEV) ## Build the site in _docs/ from the notebooks' stored outputs
