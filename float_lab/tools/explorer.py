@@ -57,8 +57,8 @@ def tensor_report(x: np.ndarray, f: Format, rounding: str, saturate: bool) -> st
 
 def picture(x: float | np.ndarray, f: Format) -> bytes:
     "A PNG of a tensor's histogram or a number's neighbours, beside the error curve of `f`."
-    figure = Figure(figsize=(8.6, 2.7), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+    figure = Figure(figsize=(8.6, 2.9), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=(5, 3))
     plot_error(f, ax=right)
     if isinstance(x, np.ndarray):
         plot_histogram(x, f, ax=left)

@@ -52,8 +52,8 @@ def label_rows(ax: Axes, names: Sequence[str]) -> None:
 def legend_above(ax: Axes, entries: Mapping[str, Artist] | None = None) -> None:
     "A legend above `ax`, where it covers nothing; by default of all that has a label."
     handles, labels = ax.get_legend_handles_labels() if entries is None else ([*entries.values()], [*entries])
-    letters = 11 * ax.bbox.width / ax.figure.dpi  # about how many fit across the axes
-    columns = max(1, int(letters * len(labels) / sum((len(label) + 3 for label in labels), 1)))
+    letters = 14 * ax.bbox.width / ax.figure.dpi  # about how many fit across the axes
+    columns = max(1, int(letters * len(labels) / sum((len(label) + 5 for label in labels), 1)))
     ax.legend(
         handles, labels, loc="lower left", bbox_to_anchor=(0, 1), ncols=columns,
         frameon=False, fontsize=9, borderaxespad=0.1, handlelength=1.3, handletextpad=0.5, columnspacing=1.2,
