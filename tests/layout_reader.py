@@ -71,7 +71,7 @@ def scaled(group, label):
 
 def unscaled(dataset, label):
     """The values from the bytes on disk, with the type's fields worked out from the label."""
-    signed, E, M, bias, suffix, nozero = layout = parse_format(label["format"])
+    _, E, M, bias, _, nozero = layout = parse_format(label["format"])
     top = 2 ** (E + M) - 1
     candidates = (top, top - 1, top - 2, top - 2**M)
     largest = next(v for code in candidates if math.isfinite(v := number(code, *layout)))

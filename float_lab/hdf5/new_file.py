@@ -66,7 +66,7 @@ class PatientFile(io.FileIO):
 def new_file(path: str | os.PathLike[str], overwrite: bool) -> Iterator[tuple[h5py.File, PatientFile]]:
     "An empty HDF5 file and the file under it. It becomes `path` if the block ends without an error."
     with replacing(path, overwrite) as partial, PatientFile(partial, os.fspath(path)) as disk:
-        file = h5py.File(disk, "w", libver=("v110", "v110"), track_order=True)
+        file = h5py.File(disk, "w", libver=("v110", "v110"), track_order=True, rdcc_nslots=521)
         try:
             yield file, disk
         finally:

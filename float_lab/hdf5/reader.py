@@ -46,7 +46,8 @@ class Hdf5Reader(Mapping[str, Hdf5Array]):
         self._opened: WeakValueDictionary[str, Hdf5Array] = WeakValueDictionary()
         self.path = os.path.abspath(os.path.expanduser(path))
         with open(self.path, "rb"), naming_errors(self.path):  # Python has the better errors for a missing file
-            self.file = h5py.File(self.path, "r")
+            # Each open dataset has its own chunk cache, which HDF5 2 makes large, and thousands may be open.
+            self.file = h5py.File(self.path, "r", rdcc_nslots=521, rdcc_nbytes=1 << 20)
             try:
                 self.root, self.source = h5g.open(self.file.id, b"/"), Source.of(self.file.id)
                 self.spellings = _spellings(read_label(self.file.id))

@@ -132,18 +132,21 @@ def huge():
                 last = values[-1]
         assert last == fl.round_to(slab[-1, -1], "tf32")
 
+    ours.unlink(missing_ok=True)
+    write(1), read()
     for count in (24, 240):
-        rate, size = dict(work=count * slab.size / 1e9, unit="G values/s"), f"{count * slab.nbytes / 1e9:.1f} GB"
-        report(
-            "hdf5 huge", f"write {size} as tf32 by slabs", write_seconds(lambda n=count: write(n), ours, 1), {}, **rate
-        )
-        report("hdf5 huge", f"read {size} of tf32 by slabs", seconds(read, least=1), {}, **rate)
         ours.unlink()
         tracemalloc.start()
+        start = time.perf_counter()
         write(count)
+        written = time.perf_counter()
         read()
-        print(f"arrays peaked at {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB")
+        done, peak = time.perf_counter(), tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+        rate, size = dict(work=count * slab.size / 1e9, unit="G values/s"), f"{count * slab.nbytes / 1e9:.1f} GB"
+        report("hdf5 huge", f"write {size} as tf32 by slabs", written - start, {}, **rate)
+        report("hdf5 huge", f"read {size} of tf32 by slabs", done - written, {}, **rate)
+        print(f"arrays peaked at {peak / 1e6:.0f} MB")
 
 
 with folder:
