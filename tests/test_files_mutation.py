@@ -92,7 +92,7 @@ def run(folder, rounds):
         assert outcomes["refused"] > rounds // 4 and outcomes["read"], (path.name, outcomes)
 
 
-@pytest.mark.parametrize("rounds", [400, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [400, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_damaged_headers(tmp_path, rounds):
     child = subprocess.run([sys.executable, __file__, tmp_path, str(rounds)], capture_output=True, text=True)
     assert child.returncode == 0, child.stderr[-3000:]

@@ -169,6 +169,11 @@ def test_damaged_numpy_files(tmp_path):
     (tmp_path / "m.npz").write_bytes(data)
     with pytest.raises(ValueError, match=r"m\.npz: tensor 'x' is damaged: its checksum"):
         fl.convert(tmp_path / "m.npz", tmp_path / "out.h5", "bf16")
+    with (tmp_path / "two.npy").open("wb") as file:
+        np.save(file, [1])
+        np.save(file, [2])
+    with pytest.raises(ValueError, match="further arrays"):
+        fl.load(tmp_path / "two.npy")
     with zipfile.ZipFile(tmp_path / "huge.npz", "w", zipfile.ZIP_DEFLATED) as z, z.open("x.npy", "w") as member:
         np.lib.format.write_array_header_1_0(member, {"descr": "<f8", "fortran_order": False, "shape": (10**12,)})
     with pytest.raises(ValueError, match=r"huge\.npz: tensor 'x' is truncated"):

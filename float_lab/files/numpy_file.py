@@ -52,6 +52,8 @@ def _array_in(data: ByteRanges, name: str, source: str) -> LazyArray:
     nbytes = math.prod(shape) * dtype.itemsize
     if offset + nbytes > data.nbytes or dtype.shape or not dtype.itemsize:
         raise ValueError(f"tensor {name!r} is truncated or damaged: its bytes do not make {shape} values of {dtype}")
+    if spare := data.nbytes - offset - nbytes:
+        raise ValueError(f"tensor {name!r} is followed by {spare:,} more bytes: damage, or further arrays")
     values = ByteRanges(nbytes, partial(_shifted, data, offset))
     if fortran and len(shape) > 1:
         return FortranArray(FlatArray(values, shape[::-1], dtype, name, source))
@@ -152,9 +154,10 @@ def read_npz(file: OpenFile) -> Contents:
         raise ValueError(f"the zip archive is truncated or damaged: {error}") from None
     if any(info.filename.endswith(".pkl") for info in members):
         raise ValueError("it is a pickled PyTorch checkpoint, and pickles are never loaded: save it as safetensors")
-    end = file.span("", file.size - len(comment) - 22, 12)[:].tobytes()  # zipfile does not check the count there
-    miscounted = end[:4] == b"PK\x05\x06" and int.from_bytes(end[10:], "little") not in (len(members), 0xFFFF)
-    if miscounted or sum(info.compress_size for info in members) > file.size:
+    # zipfile checks neither the count of members nor the length of the comment in the archive's last record.
+    mark, *counts, length = struct.unpack("<4s4xHH8xH", file.span("", file.size - len(comment) - 22, 22)[:].tobytes())
+    is_whole = mark == b"PK\x05\x06" and set(counts) <= {len(members), 0xFFFF} and length == len(comment)
+    if not is_whole or sum(info.compress_size for info in members) > file.size:
         raise ValueError("the directory of the zip archive is damaged")
     contents, text = Contents(), comment.removeprefix(_COMMENT) if comment.startswith(_COMMENT) else b"{}"
     for info in members:
