@@ -629,6 +629,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'float_lab/gpu/kernels/taps.py'),
                                             'float_lab.gpu.kernels.taps._step': ( 'gpu/kernels/taps.html#_step',
                                                                                   'float_lab/gpu/kernels/taps.py'),
+                                            'float_lab.gpu.kernels.taps._tabulate': ( 'gpu/kernels/taps.html#_tabulate',
+                                                                                      'float_lab/gpu/kernels/taps.py'),
                                             'float_lab.gpu.kernels.taps._triangle': ( 'gpu/kernels/taps.html#_triangle',
                                                                                       'float_lab/gpu/kernels/taps.py'),
                                             'float_lab.gpu.kernels.taps.antialias_taps': ( 'gpu/kernels/taps.html#antialias_taps',

@@ -152,6 +152,7 @@ def test_short_shapes_scalars_packed_and_empty_tensors():
     x = normal(2, 3, 4, 32)
     np.testing.assert_array_equal(gpu.upscale(x, (8, 5)), nearest(x, (2, 3, 8, 5)))
     assert gpu.upscale(3.0, ()).numpy() == 3
+    assert gpu.upscale(np.arange(14), 2, "Nearest ", "GGML").numpy()[1] == 6
     q = fl.quantize(x, "mxfp4")
     np.testing.assert_array_equal(gpu.upscale(q, 64), q.dequantize().repeat(2, axis=-1))
     assert gpu.upscale(x, (0, 7), "bicubic").numpy().shape == (2, 3, 0, 7)
@@ -180,6 +181,8 @@ def test_scale_factors_huge_shapes_and_freed_tensors_are_refused():
         gpu.upscale(x, (2.5, 2.5))
     with pytest.raises((ValueError, MemoryError), match="bytes"):
         gpu.upscale(x, (1 << 40, 1 << 20))
+    with pytest.raises(ValueError, match="shorter than"):
+        gpu.upscale(x[0].broadcast_to((1 << 32, 2)), (4, 4))
     x.free()
     with pytest.raises(ValueError, match="freed"):
         gpu.upscale(x, (4, 4))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 from gpu_timing import cuda_seconds
-from harness import report, save, wanted
+from harness import report, rows, save, wanted
 from ort_support import has_webgpu, op_seconds
 
 from float_lab import gpu
@@ -52,12 +52,12 @@ def bench(kind, batch, m, k, n):
     want = np.einsum("...mk,...kn->...mn", x[..., -1:, :], y)
     np.testing.assert_allclose(gpu.sgemm(*inputs[0])[..., -1:, :], want, atol=1e-3 * k**0.5)
 
-    peers = {}
+    # The clocks fall while the host sets up, most of all before the first case.
+    gpu_seconds(gpu.sgemm, inputs, repeats=20 if rows else 150)
+    ours, wall, peers = gpu_seconds(gpu.sgemm, inputs), wall_seconds(gpu.sgemm, inputs), {}
     if torch.cuda.is_available():
         on_cuda = [flipped(torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda()) for _ in range(copies)]
         peers["cuBLAS"] = cuda_seconds(torch.matmul, on_cuda)
-    gpu_seconds(gpu.sgemm, inputs, repeats=30)  # the clocks fall while the host sets up
-    ours, wall = gpu_seconds(gpu.sgemm, inputs), wall_seconds(gpu.sgemm, inputs)
     if has_webgpu():
         op, attributes = ("Gemm", dict(transA=int(flip_a), transB=int(flip_b))) if flip_a or flip_b else ("MatMul", {})
         chains = (2, 2 + min(max(int(0.005 / ours), 8), 96))

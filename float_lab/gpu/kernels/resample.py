@@ -29,7 +29,7 @@ _uploaded: WeakKeyDictionary[Taps, dict[Device, tuple[Buffer, Buffer]]] = WeakKe
 def _tables(taps: Taps) -> tuple[Buffer, Buffer]:
     tables, target = _uploaded.setdefault(taps, {}), device()
     if target not in tables:
-        tables[target] = upload(taps.first.astype(np.int32)), upload(taps.weights.astype(np.float32))
+        tables[target] = upload(taps.first, np.int32), upload(taps.weights, np.float32)
     return tables[target]
 
 

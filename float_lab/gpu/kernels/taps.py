@@ -7,6 +7,7 @@ __all__ = ['INDEX_RULES', 'Taps', 'nearest_taps', 'interpolation_taps', 'antiali
 
 # %% ../../../nbs/gpu/kernels/30_taps.ipynb #d4543ba2
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,20 +36,30 @@ class Taps:
         start, last = np.clip([first.min(), first.max() + self.width - 1], 0, length - 1).tolist()
         return slice(start, last + 1), Taps(first - start, self.weights[outputs])
 
+
+def _tabulate(count: int, width: int, taps_of: Callable[[np.ndarray], tuple]) -> Taps:
+    "Fill the tables a few outputs at a time, so that a long axis makes no large float64 temporaries."
+    taps, span = Taps(np.empty(count, np.int32), np.empty((count, width), np.float32)), max((1 << 15) // width, 1)
+    for start in range(0, count, span):
+        outputs = slice(start, start + span)
+        taps.first[outputs], taps.weights[outputs] = taps_of(np.arange(start, min(start + span, count), dtype=np.int64))
+    return taps
+
 # %% ../../../nbs/gpu/kernels/30_taps.ipynb #275de594
 INDEX_RULES = ("exact", "ggml", "torch")
 
 
 def nearest_taps(old: int, new: int, index_rule: str) -> Taps:
     "The one input that each of `new` outputs copies."
-    i = np.arange(new, dtype=np.int64)
-    if index_rule == "exact" or old == new:
-        return Taps.picking(i * old // new)
-    if index_rule == "ggml":
-        source = i.astype(np.float32) / (np.float32(new) / np.float32(old))
-    else:
-        source = i.astype(np.float32) * (np.float32(old) / np.float32(new))
-    return Taps.picking(np.minimum(source.astype(np.int64), old - 1))
+
+    def source(i: np.ndarray) -> np.ndarray:
+        if index_rule == "exact" or old == new:
+            return i * old // new
+        if index_rule == "ggml":
+            return i.astype(np.float32) / (np.float32(new) / np.float32(old))
+        return i.astype(np.float32) * (np.float32(old) / np.float32(new))
+
+    return _tabulate(new, 1, lambda i: (np.minimum(source(i).astype(np.int64), old - 1), 1))
 
 # %% ../../../nbs/gpu/kernels/30_taps.ipynb #1dda10f1
 def _triangle(distance: np.ndarray) -> np.ndarray:
@@ -68,14 +79,17 @@ def _step(old: int, new: int, align_corners: bool) -> float:
 
 def interpolation_taps(old: int, new: int, mode: str, align_corners: bool) -> Taps:
     "Two taps an output for `bilinear`, four for `bicubic`."
-    shift = 0.0 if align_corners else 0.5
-    position = (np.arange(new) + shift) * _step(old, new, align_corners) - shift
-    if mode == "bilinear":
-        position = np.maximum(position, 0)
-    reach = 1 if mode == "bilinear" else 2
-    first = np.floor(position).astype(np.int64) - (reach - 1)
-    distance = (first - position)[:, None] + np.arange(2 * reach)
-    return Taps(first, _triangle(distance) if mode == "bilinear" else _cubic(distance, -0.75))
+    shift, reach = 0.0 if align_corners else 0.5, 1 if mode == "bilinear" else 2
+
+    def taps_of(i: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        position = (i + shift) * _step(old, new, align_corners) - shift
+        if mode == "bilinear":
+            position = np.maximum(position, 0)
+        first = np.floor(position) - (reach - 1)
+        distance = (first - position)[:, None] + np.arange(2 * reach)
+        return first, _triangle(distance) if mode == "bilinear" else _cubic(distance, -0.75)
+
+    return _tabulate(new, 2 * reach, taps_of)
 
 # %% ../../../nbs/gpu/kernels/30_taps.ipynb #81f6305f
 def antialias_taps(old: int, new: int, mode: str, align_corners: bool) -> Taps:
@@ -83,14 +97,19 @@ def antialias_taps(old: int, new: int, mode: str, align_corners: bool) -> Taps:
     step = _step(old, new, align_corners)
     stretch = max(step, 1.0)
     reach = stretch * (1 if mode == "bilinear" else 2)
-    centre = (np.arange(new) + 0.5) * step
-    first, width = np.floor(centre - reach + 0.5).astype(np.int64), math.ceil(2 * reach)
-    if step > 1 and width > old:  # spare a great shrink the taps that lie past the ends
-        first, width = np.zeros_like(first), old
-    index = first[:, None] + np.arange(width)
-    distance = (index + 0.5 - centre[:, None]) / stretch
-    weights = (_triangle(distance) if mode == "bilinear" else _cubic(distance, -0.5)) * ((index >= 0) & (index < old))
-    return Taps(first, weights / weights.sum(axis=1, keepdims=True))
+    width = math.ceil(2 * reach)
+    whole_axis = step > 1 and width > old  # spares a great shrink the taps that lie past the ends
+
+    def taps_of(i: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        centre = (i + 0.5) * step
+        first = np.zeros_like(centre) if whole_axis else np.floor(centre - reach + 0.5)
+        index = first[:, None] + np.arange(old if whole_axis else width)
+        distance = (index + 0.5 - centre[:, None]) / stretch
+        weights = _triangle(distance) if mode == "bilinear" else _cubic(distance, -0.5)
+        weights *= (index >= 0) & (index < old)
+        return first, weights / weights.sum(axis=1, keepdims=True)
+
+    return _tabulate(new, old if whole_axis else width, taps_of)
 
 # %% ../../../nbs/gpu/kernels/30_taps.ipynb #278f3673
 def in_stages(taps: Taps, width: int) -> list[Taps]:
@@ -100,4 +119,4 @@ def in_stages(taps: Taps, width: int) -> list[Taps]:
     count, parts = len(taps.first), -(-taps.width // width)
     weights = np.pad(taps.weights, ((0, 0), (0, parts * width - taps.width)))
     short = Taps((taps.first[:, None] + np.arange(parts) * width).ravel(), weights.reshape(-1, width))
-    return [short, *in_stages(Taps(np.arange(count) * parts, np.ones((count, parts))), width)]
+    return [short, *in_stages(Taps(np.arange(count) * parts, np.ones((count, parts), np.float32)), width)]

@@ -183,7 +183,7 @@ def tiled_kernel(tiles: Tiles, a: Reader, b: Reader, has_c: bool, aligned: bool)
     if tiles.stages == 1:
         body = [*steps, "workgroupBarrier();", *refill]
     else:
-        early = len(steps) * 5 // 8
+        early = len(steps) // 2
         body = [*steps[:early], *refill, *steps[early:]]
     corner = "vec4(batch, a_first + a_quad * 4u + {}u, b_first + b_quad * 4u + {}u)"
     store = [

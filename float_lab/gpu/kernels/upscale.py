@@ -58,6 +58,8 @@ def _check(old: Shape, new: Shape, mode: str, index_rule: str, smoothed: bool) -
         raise ValueError(f"cannot resize shape {old} to {new}, which has more axes")
     if min(new, default=0) < 0:
         raise ValueError(f"shape {new} has a negative length")
+    if max((math.prod(old[:-3]), *old)) >= 1 << 31:
+        raise ValueError(f"cannot resize shape {old}: the axes must be shorter than 2**31")
     if 0 in old and 0 not in new:
         raise ValueError(f"cannot resize shape {old} to {new}: an empty tensor has no values to sample")
 
@@ -72,6 +74,7 @@ def upscale(
 ) -> Tensor:
     "Resize `x`, up or down along each axis."
     x, shape = operand(x), as_shape(shape)
+    mode, index_rule = str(mode).strip().lower(), str(index_rule).strip().lower()
     shape = (*x.shape[: max(x.ndim - len(shape), 0)], *shape)
     _check(x.shape, shape, mode, index_rule, align_corners or antialias)
     if 0 in shape or 4 * math.prod(shape) > device().max_buffer:
