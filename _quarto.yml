@@ -34,6 +34,7 @@ website:
       - { text: Files, href: files/07_opening.ipynb }
       - { text: GPU, href: gpu/06_tensors.ipynb }
       - { text: Tools, href: tools/03_plots_format.ipynb }
+      - { text: Benchmarks, href: benchmarks/00_benchmarks.ipynb }
       - { text: API, href: reference/float_lab.md }
   # One sidebar for each tab. Quarto's time for a page grows with the length of its sidebar.
   sidebar:
@@ -59,5 +60,7 @@ website:
         - { section: Tensors and the device, contents: gpu/*.ipynb }
     - title: Tools
       contents: tools/*.ipynb
+    - title: Benchmarks
+      contents: benchmarks/*.ipynb
     - title: API
       contents: reference/*.md
