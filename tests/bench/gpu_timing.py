@@ -7,17 +7,21 @@ import time
 from functools import cache
 
 import numpy as np
+import torch
 
 from float_lab import gpu
 from float_lab.gpu.timing import chain_median, gpu_seconds, rotation, wall_seconds
 
 __all__ = ["copy_rate", "cuda_seconds", "gpu_seconds", "rotation", "wall_seconds"]
 
+# NVIDIA's driver lowers the clocks within seconds when Vulkan work is sparse, as it is between timings, but not while
+# a CUDA context is open. So every benchmark holds one, and the peers run at the same clocks.
+if torch.cuda.is_available():
+    torch.zeros(1, device="cuda")
+
 
 def cuda_seconds(call, inputs=((),), repeats=5):
     """The GPU's own time for a torch call: the chain is captured as a CUDA graph."""
-    import torch
-
     graphs = {}
 
     def chain(calls):

@@ -3,12 +3,12 @@
 import time
 
 import numpy as np
+from gpu_timing import gpu_seconds
 from ort_support import has_webgpu, op_seconds
 
 import float_lab as fl
 from float_lab import gpu
 from float_lab.gpu.kernels.tuning import copies
-from float_lab.gpu.timing import gpu_seconds
 from float_lab.quant.layout import Layout
 
 rng = np.random.default_rng(0)

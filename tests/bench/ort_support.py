@@ -28,7 +28,7 @@ def has_webgpu():
     return _webgpu_device() is not None
 
 
-def _session(op, inputs, attributes, webgpu, repeats=1, whole_output=True):
+def _session(op, inputs, attributes, webgpu, repeats=1, whole_output=True, consumed=False):
     """`repeats` nodes of `op`, of which the last gives the output. Inputs are constants, so they are uploaded once."""
     choices = [item if isinstance(item, list) else [item] for item in inputs]
     names = [[f"in{i}_{repeat % len(arrays)}" * (arrays[0] is not None) for i, arrays in enumerate(choices)]
@@ -36,6 +36,9 @@ def _session(op, inputs, attributes, webgpu, repeats=1, whole_output=True):
     constants = {f"in{i}_{j}": a for i, arrays in enumerate(choices) for j, a in enumerate(arrays[:repeats])}
     domain = "com.microsoft" if op == "MatMulNBits" else ""
     nodes = [helper.make_node(op, used, [f"y{i}"], domain=domain, **attributes) for i, used in enumerate(names)]
+    if consumed:  # Shape runs no kernel
+        shapes = [helper.make_node("Shape", [f"y{i}"], [f"shape{i}"]) for i in range(repeats - 1)]
+        nodes = [node for pair in zip(nodes, shapes, strict=False) for node in pair] + nodes[-1:]
     first = choices[0][0]
     if not whole_output:
         constants |= {"zeros": np.zeros(first.ndim, np.int64), "ones": np.ones(first.ndim, np.int64)}
@@ -75,8 +78,8 @@ def op_seconds(op, inputs, chains=(8, 72), runs=7, webgpu=True, warm=0.0, **attr
     if webgpu:
         _idle_session()
 
-    def chain_seconds(length):
-        session = _session(op, inputs, attributes, webgpu, length, whole_output=False)
+    def chain_seconds(length, consumed):
+        session = _session(op, inputs, attributes, webgpu, length, whole_output=False, consumed=consumed)
         session.run(None, {})
         times, warmed = [], time.perf_counter() + warm
         while time.perf_counter() < warmed:
@@ -87,5 +90,11 @@ def op_seconds(op, inputs, chains=(8, 72), runs=7, webgpu=True, warm=0.0, **attr
             times.append(time.perf_counter() - start)
         return np.median(times[1:])
 
-    short, long = chains
-    return float(chain_seconds(long) - chain_seconds(short)) / (long - short)
+    def per_op(consumed):
+        short, long = chains
+        return float(chain_seconds(long, consumed) - chain_seconds(short, consumed)) / (long - short)
+
+    # An output that nothing consumes is never released, so each op would pay for a new buffer. For a short op the
+    # consumer itself can cost more than that, and the peer gets the better of the two ways.
+    seconds = per_op(consumed=True)
+    return seconds if seconds > 100e-6 else min(seconds, per_op(consumed=False))

@@ -8,6 +8,7 @@ __all__ = ['copies', 'sweep', 'tune']
 # %% ../../../nbs/gpu/kernels/44_tuning.ipynb #8ce2ab65
 import json
 import os
+import time
 from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
@@ -25,6 +26,7 @@ from .tiles import Tiles
 from ..runtime import device
 from ..tensors import PackedTensor, tensor
 from ..timing import gpu_seconds, rotation
+from ..transfer import copy_bytes
 
 # %% ../../../nbs/gpu/kernels/44_tuning.ipynb #2f01020e
 def copies(w: PackedTensor) -> list[PackedTensor]:
@@ -34,12 +36,26 @@ def copies(w: PackedTensor) -> list[PackedTensor]:
     return [w, *(packed_weight(packed) for _ in range(count - 1))]
 
 
+def _raise_clocks() -> None:
+    if not (target := device()).is_software:
+        size, end = min(1 << 26, target.max_buffer), time.perf_counter() + 0.04
+        source, copy = target.allocate(size), target.allocate(size)
+        while time.perf_counter() < end:
+            for _ in range(32):
+                copy_bytes(source, 0, copy, 0, size)
+            target.sync()
+
+
 def sweep(weights: list[PackedTensor], m: int) -> dict[Choice, float]:
     "The seconds that each candidate takes for `m` rows, the fastest first."
     layout = weights[0].layout
     x = tensor(np.random.default_rng(0).standard_normal((m, layout.shape[1]), np.float32))
-    inputs = [(x, w) for w in weights]
-    times = {kernel: gpu_seconds(partial(linear, kernel=kernel), inputs, 1) for kernel in candidates(layout, m)}
+    calls, times = {kernel: partial(linear, x, kernel=kernel) for kernel in candidates(layout, m)}, {}
+    for call in calls.values():
+        call(weights[0])  # compiles it
+    for kernel, call in calls.items():
+        _raise_clocks()
+        times[kernel] = gpu_seconds(call, [(w,) for w in weights], repeats=1)
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 # %% ../../../nbs/gpu/kernels/44_tuning.ipynb #7da93bce
