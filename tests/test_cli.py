@@ -46,7 +46,9 @@ def test_help_loads_nothing_heavy():
 def test_formats_and_show(lab):
     assert {f.name for f in fl.list_formats()} <= set(lab("formats").split())
     assert "448" in lab("show E4M3") and "4.25" in lab("show mxfp4")
-    assert "0x3DCD" in lab("show 0.1") and "0xBDCD" in lab("show -0.1 bf16") and "0xFF80" in lab("show -inf --format bf16")
+    assert (
+        "0x3DCD" in lab("show 0.1") and "0xBDCD" in lab("show -0.1 bf16") and "0xFF80" in lab("show -inf --format bf16")
+    )
     assert "0x3DCC" in lab("show 1/10 bf16 --rounding down") and "0x3FC0" in lab("show 0x1.8p0 bf16")
     assert "0x4381" in lab("show 257.000000000000000000001 bf16") and "0x4380" in lab("show 257 bf16")
     assert "none" in lab("show nan fp4")

@@ -258,3 +258,13 @@ def test_all_float32_patterns(name):
         ours, theirs = fl.encode(x, f), x.astype(format_dtype(f)).view(f.code_dtype)
         differ = ours != theirs  # only in the payload of a NaN
         assert np.isnan(x[differ]).all() and np.isnan(fl.decode(ours[differ], f)).all()
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
+def test_raw_bytes_are_little_endian_codes(kind):
+    assert fl.decode(kind(b"\x80\x3f\x00\xc0"), "bf16").tolist() == [1, -2]
+    assert fl.Quantized.from_codes(kind(b"\x38\x40"), "e4m3").dequantize().tolist() == [1, 2]
+    with pytest.raises(ValueError, match="2 bytes"):
+        fl.decode(kind(b"abc"), "bf16")
+    with pytest.raises(TypeError, match="4-bit codes are packed"):
+        fl.decode(kind(b"\x01"), "e2m1")

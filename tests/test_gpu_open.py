@@ -261,8 +261,20 @@ def test_the_adapter_report():
     assert (chosen.name, chosen.subgroup_size, chosen.error) == (device.name, device.subgroup_size, None)
     assert chosen.limits.items() <= device.limits.items()
     verdicts = {conversion.name: conversion.verdict for conversion in chosen.conversions}
-    assert verdicts["int8 to float32"] == "exact"
+    for relied_on in ("int8 to float32", "subnormals in a bitcast", "rounding of a sum", "rounding of a product"):
+        assert verdicts[relied_on] == "exact"
     nans = np.arange(0x7C01, 0x8000, dtype=np.uint32)
     unpacked = gpu.elementwise("unpack2x16float(bitcast<u32>(x)).x", x=nans.view("f4")).numpy()
     kept = np.array_equal(unpacked.view(np.uint32), nans << 13 | 0x7F800000)
     assert (verdicts["fp16 NaN payloads"] == "exact") == kept
+
+
+def test_own_kernel_takes_operands_named_id_and_thread():
+    ramp = gpu.kernel("return f32(id * i) + thread;")
+    assert ramp(3, id=2, thread=0.5).numpy().tolist() == [0.5, 2.5, 4.5]
+
+
+def test_replay_says_which_inputs_it_needs():
+    x = np.ones((2, 4), np.float32)
+    with pytest.raises(ValueError, match=r"inputs \[\(2, 4\)\], got \[\(2, 4\) in int4 along axis 0\]"):
+        gpu.record(lambda t: t + 1, x)(fl.quantize(x, "int4", axis=0))

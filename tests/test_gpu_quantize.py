@@ -198,3 +198,8 @@ def test_bad_arguments():
         gpu.quantize(x, "bf16", rounding="nearest")
     with pytest.raises(ValueError, match="seed"):
         gpu.quantize(x, "bf16", rounding="stochastic", seed=-1)
+
+
+@pytest.mark.parametrize("fmt", ["tf32", "e7m23", "tf32_block64"])
+def test_wide_odd_codes_fit_the_default_workgroup_memory(small_bindings, fmt):
+    assert_same(np.random.default_rng(0).normal(size=(70, 192)).astype(np.float32), fmt)

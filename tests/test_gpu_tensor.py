@@ -1,5 +1,6 @@
 """Views, transfers and element-wise ops against NumPy, on seeded random shapes and strides."""
 
+import operator
 import pickle
 
 import ml_dtypes
@@ -9,6 +10,7 @@ import pytest
 import float_lab as fl
 from float_lab import gpu
 from float_lab.gpu import transfer
+from float_lab.gpu.tensors import still_packed
 
 
 def random_view(rng, shape):
@@ -100,7 +102,7 @@ def test_indexing(index):
         (lambda t: t + t.T, ValueError, r"\(2, 3\) and \(3, 2\)"),
         (lambda t: t * 1j, TypeError, "complex"),
         (lambda t: t + "1", TypeError, "text"),
-        (lambda t: t - None, TypeError, "real numbers"),
+        (lambda t: t - None, TypeError, "real numbers.*NoneType"),
         (bool, ValueError, "ambiguous"),
         (lambda t: np.add(t, 1, out=t), TypeError, "immutable"),
         (lambda t: gpu.Tensor(t.buffer, (30, 30)), ValueError, "outside a 24-byte buffer"),
@@ -184,3 +186,51 @@ def test_reprs():
     assert repr(t[0, 0].broadcast_to(10**12)).startswith("Tensor([1., 1., 1., ..., 1., 1., 1.]")
     t.free()
     assert "freed" in repr(t) and "freed" in t._repr_html_()
+
+
+@pytest.mark.parametrize("compare", [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge])
+def test_comparisons_are_numpys_for_any_kind_of_operand(compare):
+    x, row = np.float32([[1, 2, 0.1], [3, np.nan, 1]]), np.float32([1, 2, 1])
+    t, q = gpu.tensor(x), fl.quantize(row, "bf16")
+    for other, values in [(0.1, 0.1), (np.float32(2), 2), ((1, 2, 1), row), (row, row), (q, row), (gpu.tensor(q), row)]:
+        np.testing.assert_array_equal(compare(t, other), compare(x, values), strict=True)
+        np.testing.assert_array_equal(compare(other, t), compare(values, x), strict=True)
+
+
+def test_abs_int_and_batched_transpose():
+    x = np.arange(-12.5, 11, dtype=np.float32).reshape(2, 3, 4)
+    t = gpu.tensor(x)
+    np.testing.assert_array_equal(abs(t.mT).numpy(), abs(x.swapaxes(1, 2)))
+    assert int(t[0, 0, 0]) == -12
+    with pytest.raises(ValueError, match="no matrix"):
+        _ = t[0, 0].mT
+
+
+def test_a_tensors_shape_cannot_be_set():
+    t = gpu.tensor(np.ones((2, 3)))
+    with pytest.raises(AttributeError):
+        t.shape = (3, 2)
+
+
+@pytest.mark.parametrize(("name", "axis"), [("tf32", None), ("mxfp4", None), ("int4", 0), ("fp8_tensor", None)])
+@pytest.mark.parametrize("shape", [(5, 40), (40, 5)])
+def test_a_transposed_weight_can_be_read_packed(name, axis, shape):
+    q = fl.quantize(np.random.default_rng(0).normal(size=shape), name, axis=axis)
+    w = gpu.tensor(q)
+    flipped, x = still_packed(w.T), np.arange(shape[0], dtype=np.float32)
+    assert flipped.parts == w.parts
+    read = gpu.kernel("return w(i, j);", "i, j")(shape[::-1], w=w.T)
+    np.testing.assert_allclose(read, q.dequantize().T, rtol=1e-6)
+    np.testing.assert_allclose(gpu.linear(x, flipped), x @ q.dequantize(), atol=1e-3)
+
+
+@pytest.mark.parametrize(("file_name", "name"), [("m.h5", "mxfp4"), ("m.h5", "tf32"), ("m.safetensors", "bf16")])
+def test_an_array_of_an_open_file_goes_up_packed(tmp_path, file_name, name):
+    q = fl.quantize(np.random.default_rng(0).normal(size=(4, 64)), name)
+    fl.save(tmp_path / file_name, {"w": q})
+    with fl.open(tmp_path / file_name) as file:
+        for t in gpu.tensor(file["w"]), gpu.load(file["w"]):
+            assert t.format == q.format and np.array_equal(t, q.dequantize())
+        assert np.array_equal(gpu.sscal(2, file["w"]), 2 * q.dequantize())
+        with pytest.raises(TypeError, match="one tensor"):
+            gpu.load(file["w"], "w")

@@ -278,3 +278,20 @@ def test_compare_counts_what_quantize_refuses():
     assert "<b>" not in result._repr_html_() and "\x1b" not in repr(result)
     with pytest.raises(ValueError, match="no floating-point values"):
         fl.compare({"ids": np.arange(3)})
+
+
+@pytest.mark.parametrize(("name", "axis"), [("tf32", None), ("e10m5", None), ("nvfp4", None), ("int4_asym", 0)])
+def test_indexing_gives_decoded_values(name, axis):
+    q = fl.quantize(np.random.default_rng(0).normal(size=(40, 3, 50)), name, axis=axis)
+    for key in (7, (-1, 2, 33), np.s_[::-3, ..., 5:], [30, 2, 30], np.s_[4:4]):
+        np.testing.assert_array_equal(q[key], q.dequantize()[key], strict=True)
+    with pytest.raises(IndexError):
+        q[40]
+
+
+@pytest.mark.parametrize("name", ["e4m3fn", "e2m1"])
+def test_codes_cannot_be_used_to_change_a_tensor(name):
+    q = fl.quantize([1, -2], name)
+    with pytest.raises(ValueError, match="read-only"):
+        q.codes[0] = 0
+    assert q.to_ml_dtypes().flags.writeable

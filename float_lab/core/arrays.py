@@ -43,8 +43,10 @@ def _from_torch(x: Any, torch: Any) -> np.ndarray:
 
 def real_array(x: Any) -> np.ndarray:
     "`as_array`, for real numbers alone."
-    x = as_array(x)
+    given, x = x, as_array(x)
     if x.dtype.kind not in "biuf" and not np.can_cast(x.dtype, np.float64):
+        if x.dtype == object and not x.shape and not isinstance(given, int):
+            raise TypeError(f"expected real numbers, as an array or a list, got {type(given).__name__}")
         cause = {"O": "objects, or integers of over 64 bits", "U": "text", "S": "bytes", "c": "complex numbers"}
         raise TypeError(f"expected real numbers, got {cause.get(x.dtype.kind, f'an array of {x.dtype}')}")
     return x

@@ -61,6 +61,12 @@ def _trials() -> Iterator[tuple[str, str, str, np.ndarray, np.ndarray]]:
     tiny = np.arange(1, 1 << 22, 4099, dtype=np.uint32)
     yield "float32 subnormals", "x * 2.0", "bitcast<u32>(bitcast<f32>(x) * 2.0)", tiny, 2 * tiny
 
+    yield "subnormals in a bitcast", "bitcast", "bitcast<u32>(select(bitcast<f32>(x), 1.0, x == 0u))", tiny, tiny
+    near_one = integers >> 9 | 0x3F800000
+    x = near_one.view(np.float32)
+    yield "rounding of a sum", "x + 3.0", "bitcast<u32>(bitcast<f32>(x) + 3.0)", near_one, (x + 3).view("u4")
+    yield "rounding of a product", "x * 3.0", "bitcast<u32>(bitcast<f32>(x) * 3.0)", near_one, (x * 3).view("u4")
+
 
 def _conversions(device: wgpu.GPUDevice) -> Iterator[Conversion]:
     for name, builtin, expression, given, right in _trials():

@@ -20,7 +20,7 @@ from .pool import Binding
 from .runner import Kernel
 from .runtime import device
 from .strides import as_shape, dense_strides
-from .tensors import PackedTensor, Tensor, operand, tensor
+from .tensors import PackedTensor, Tensor, operand, still_packed, tensor
 from .transfer import clear, inspect
 
 # %% ../../nbs/gpu/12_custom.ipynb #2e512bec
@@ -62,7 +62,7 @@ def _pass(value: Any) -> tuple[Any, list[Binding], list[Any]]:
     "An operand's kind, its bindings and the values of its parameters."
     if isinstance(value, Real | np.bool_):
         return ("i32", [], [int(value)]) if isinstance(value, Integral | np.bool_) else ("f32", [], [float(value)])
-    t = tensor(value)
+    t = still_packed(tensor(value))
     if not isinstance(t, PackedTensor):
         t = operand(t)
         binding, offset = t.window()
@@ -76,8 +76,8 @@ def _pass(value: Any) -> tuple[Any, list[Binding], list[Any]]:
 # %% ../../nbs/gpu/12_custom.ipynb #02fd1c97
 _MAIN = """
 @compute @workgroup_size({threads})
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {{
-    let item_ = (id.x + params.first_group.x) * {threads}u + thread;
+fn main(@builtin(workgroup_id) group_: vec3<u32>, @builtin(local_invocation_index) thread_: u32) {{
+    let item_ = (group_.x + params.first_group.x) * {threads}u + thread_;
     if (item_ >= params.items) {{ return; }}
     {setup}
     let flat_ = params.first_item + item_;

@@ -81,11 +81,15 @@ def _load_arrays(arrays: list[LazyArray]) -> list[Tensor]:
 
 
 def load(
-    source: str | os.PathLike | File,  # a file of any type that `fl.open` reads, or what that returned
+    source: str | os.PathLike | File | LazyArray,  # a path that `fl.open` reads, an open file, or one of its arrays
     name: str | None = None,  # None gives a dict of every floating-point tensor
     follow_external: bool = False,  # whether an HDF5 file may lead to data in other files
 ) -> Any:
     "A stored tensor on the GPU. Low-precision formats stay packed; other numbers become float32."
+    if isinstance(source, LazyArray):
+        if name is not None:
+            raise TypeError(f"{source} is one tensor, so it has no {name!r}; leave the name out, or pass the file")
+        return _load_arrays([source])[0]
     if not isinstance(source, File):
         with File(source, follow_external) as file:
             return load(file, name)

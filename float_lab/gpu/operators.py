@@ -6,11 +6,15 @@
 __all__ = ['ops', 'Operators']
 
 # %% ../../nbs/gpu/15_operators.ipynb #39996949
+import operator
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from ..core.arrays import as_array
 
 if TYPE_CHECKING:
     from float_lab.gpu.tensors import Tensor
@@ -35,6 +39,15 @@ def _operator(expression: str) -> Any:
     return lambda self, other: ops("kernels.elementwise").apply(expression, {"x": self, "y": other})
 
 
+def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
+    def method(self: Any, other: Any) -> Any:
+        if isinstance(other, int | float | list | tuple | range) or hasattr(other, "__array__"):
+            return compare(np.asarray(self), other if np.isscalar(other) else as_array(other))
+        return NotImplemented
+
+    return method
+
+
 class Operators:
     "The operators of `Tensor`."
 
@@ -43,6 +56,13 @@ class Operators:
     __mul__ = __rmul__ = _operator("x * y")
     __sub__, __rsub__ = _operator("x - y"), _operator("y - x")
     __truediv__, __rtruediv__ = _operator("x / y"), _operator("y / x")
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __hash__ = object.__hash__
+
+    def __abs__(self) -> "Tensor":
+        return ops("kernels.elementwise").apply("abs(x)", {"x": self})
 
     def __neg__(self) -> "Tensor":
         return ops("kernels.elementwise").apply("-x", {"x": self})
@@ -62,15 +82,3 @@ class Operators:
                 return getattr(self, f"__{_UFUNCS[ufunc]}__")(right)
             return getattr(self, f"__r{_UFUNCS[ufunc]}__")(left)
         return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, Operators) else x for x in inputs), **options)
-
-    def __eq__(self, other: object) -> Any:
-        return (
-            np.asarray(self) == other
-            if isinstance(other, int | float | list | np.ndarray | Operators)
-            else NotImplemented
-        )
-
-    def __ne__(self, other: object) -> Any:
-        return same if (same := self.__eq__(other)) is NotImplemented else ~same
-
-    __hash__ = object.__hash__

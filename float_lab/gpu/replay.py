@@ -157,6 +157,12 @@ def _kind(t: Tensor) -> Any:
     return t.layout if isinstance(t, PackedTensor) else t.shape
 
 
+def _kind_text(kind: Any) -> str:
+    if isinstance(kind, tuple):
+        return str(kind)
+    return f"{kind.shape} in {kind.format}" + f" along axis {kind.axis}" * (kind.axis is not None)
+
+
 def _rebuilder(result: Any, place_of: Callable[[Buffer], Any]) -> Callable[[dict], Any]:
     "A function that builds `result` again from a replay's buffers. `place_of` names each buffer that it needs."
     if isinstance(result, dict):
@@ -222,8 +228,9 @@ class Replay:
         "Run the chain on `inputs`, and return new tensors."
         target, tensors = self._device, _arguments(inputs)
         if (kinds := list(map(_kind, tensors))) != self._kinds:
+            recorded, given = (", ".join(map(_kind_text, each)) for each in (self._kinds, kinds))
             raise ValueError(
-                f"this chain was recorded for inputs {self._kinds}, got {kinds}; record it again for those"
+                f"this chain was recorded for inputs [{recorded}], got [{given}]; record it again for those"
             )
         now: dict[Any, Any] = dict(zip(self._inputs, [b for t in tensors for b in _buffers(t)], strict=True))
         with target.lock:  # held throughout, because all replays share the scratch buffers

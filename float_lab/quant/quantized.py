@@ -40,7 +40,7 @@ class Quantized:
 
     @classmethod
     def from_codes(cls, codes: Any, fmt: Any) -> "Quantized":
-        "Pack the codes of a plain format, as `encode` gives them."
+        "Pack the codes of a plain format, as `encode` gives them. Shares memory where the layouts agree."
         f = plain_format(fmt)
         codes = as_codes(codes, f)
         flat = flat_range(codes, 0, codes.size)
@@ -91,8 +91,10 @@ class Quantized:
 
     @property
     def codes(self) -> np.ndarray:
-        "The code of each value or element, unpacked, in the tensor's shape."
-        return self.layout.shaped(self._unpacked("codes"))
+        "The code of each value or element, unpacked, in the tensor's shape. Read-only, as it may share memory."
+        codes = self.layout.shaped(self._unpacked("codes"))
+        codes.flags.writeable = False
+        return codes
 
     @property
     def scales(self) -> np.ndarray | None:
@@ -112,7 +114,7 @@ class Quantized:
         dtype = format_dtype(self.format) if isinstance(self.format, Format) else None
         if dtype is None:
             raise TypeError(f"neither NumPy nor ml_dtypes has a type for {self.format}: use dequantize() or codes")
-        return self.codes.view(dtype)
+        return self.layout.shaped(self._unpacked("codes")).view(dtype)
 
     def to_onnx(self) -> Any:
         "The operands of ONNX Runtime's MatMulNBits for this weight; see `to_operands`."
@@ -128,6 +130,12 @@ class Quantized:
         if copy is False:
             raise ValueError("packed values cannot be viewed as an array without a copy")
         return np.asarray(self.dequantize(), dtype)
+
+    def __getitem__(self, key: Any) -> Any:
+        "`dequantize()[key]`, without decoding the rest."
+        from float_lab.quant.lazy import LazyArray
+
+        return LazyArray(self.shape, self.layout.value_dtype, self.layout, self.parts)[key]
 
     def __len__(self) -> int:
         if not self.shape:
@@ -154,8 +162,19 @@ def plain_format(named: Any) -> Format:
     return f
 
 
+def _codes_in(data: np.ndarray, f: Format) -> np.ndarray:
+    size = f.code_dtype.itemsize
+    if f.bits != 8 * size:
+        raise TypeError(f"bytes do not say how {f.bits}-bit codes are packed: pass an array of integers, one for each")
+    if data.size % size:
+        raise ValueError(f"a code of {f} takes {size} bytes, and {data.size:,} is not a multiple of that")
+    return np.ascontiguousarray(data).view(f.code_dtype.newbyteorder("<"))
+
+
 def as_codes(codes: Any, f: Format) -> np.ndarray:
     "`codes` as an array of `f.code_dtype`."
+    if isinstance(codes, bytes | bytearray) or (isinstance(codes, memoryview) and codes.format == "B"):
+        codes = _codes_in(np.asarray(memoryview(codes)), f)
     codes = as_array(codes)
     if codes.dtype == f.code_dtype:
         return codes

@@ -45,6 +45,11 @@ def _fits(threads: int, words: int, target: Device) -> bool:
     return threads <= most and 4 * words * threads <= limits["max-compute-workgroup-storage-size"]
 
 
+def _threads(words: int, target: Device) -> int:
+    "`THREADS`, or half as many where their runs of `words` would not fit in shared memory."
+    return THREADS if _fits(THREADS, words, target) else THREADS // 2
+
+
 @lru_cache(maxsize=1024)
 def divide(layout: Layout, target: Device) -> tuple[Division, int]:
     "The division for a layout, and the values in a section."
@@ -52,7 +57,7 @@ def divide(layout: Layout, target: Device) -> tuple[Division, int]:
     shortest = max(32 // math.gcd(bits, 32), 4)
     if isinstance(layout.format, Format):
         run = max(shortest, PLAIN_RUN)
-        return Division(run, THREADS, "none", Blocking.of(layout, run)), section_length(room)
+        return Division(run, _threads(run * bits // 32, target), "none", Blocking.of(layout, run)), section_length(room)
     run, row = max(shortest, math.gcd(block, layout.row_length, SCALED_RUN)), layout.row_length
     length = section_length(room)
     if layout.size > length:  # a section must not cut a block that a team pools
@@ -62,7 +67,7 @@ def divide(layout: Layout, target: Device) -> tuple[Division, int]:
         threads = max(THREADS, -(-team // 128) * 128)
         if length and math.gcd(block, row) % team_run == 0 and _fits(threads, 3 + team_run * bits // 32, target):
             return Division(team_run, threads, "team" if team > 1 else "run", Blocking.of(layout, team_run)), length
-    return Division(run, THREADS, "pass", Blocking.of(layout, run)), section_length(room)
+    return Division(run, _threads(run * bits // 32, target), "pass", Blocking.of(layout, run)), section_length(room)
 
 
 def groups_for(division: Division, layout: Layout, section: Section) -> tuple[int, int]:

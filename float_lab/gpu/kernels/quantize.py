@@ -66,7 +66,7 @@ def quantize(
     saturate: bool = False,
     seed: int | None = None,
     axis: int | None = None,
-    check: bool = True,  # False neither waits for the GPU nor raises for a value that cannot be kept
+    check: bool = True,  # False does not wait for the GPU to say whether every value could be kept
 ) -> PackedTensor:
     "Round and pack on the GPU. The arguments, the bits and the errors are those of `fl.quantize`."
     x = tensor(x) if isinstance(x, Tensor | fl.Quantized) else real_array(x)
