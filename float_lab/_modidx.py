@@ -563,8 +563,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'float_lab/gpu/kernels/sgemm.py'),
                                              'float_lab.gpu.kernels.sgemm._result_shapes': ( 'gpu/kernels/sgemm.html#_result_shapes',
                                                                                              'float_lab/gpu/kernels/sgemm.py'),
-                                             'float_lab.gpu.kernels.sgemm.matmul': ( 'gpu/kernels/sgemm.html#matmul',
-                                                                                     'float_lab/gpu/kernels/sgemm.py'),
                                              'float_lab.gpu.kernels.sgemm.sgemm': ( 'gpu/kernels/sgemm.html#sgemm',
                                                                                     'float_lab/gpu/kernels/sgemm.py'),
                                              'float_lab.gpu.kernels.sgemm.tiled_linear': ( 'gpu/kernels/sgemm.html#tiled_linear',

@@ -68,10 +68,10 @@ class Operators:
         return ops("kernels.elementwise").apply("-x", {"x": self})
 
     def __matmul__(self, other: Any) -> "Tensor":
-        return ops("kernels.sgemm").matmul(self, other)
+        return ops("kernels.sgemm").sgemm(self, other)
 
     def __rmatmul__(self, other: Any) -> "Tensor":
-        return ops("kernels.sgemm").matmul(other, self)
+        return ops("kernels.sgemm").sgemm(other, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "at" or any(isinstance(out, Operators) for out in options.get("out", ())):

@@ -143,7 +143,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     let batch = vec2(group.z / params.shape.y, group.z % params.shape.y);
     let a_start = params.a_offset + dot(vec2<i32>(batch), params.a_strides.xy);
     let b_start = params.b_offset + dot(vec2<i32>(batch), params.b_strides.xy);
-    // Threads pair up on a vector of B, which halves the reads of workgroup memory.
+    // Neighbouring threads pair up on a vector of B, so that one read serves both.
     let a_quad = lane % {pair}u + lane / ({pair}u * {across}u) * {pair}u;
     let b_quad = lane / {pair}u % {across}u;
 
