@@ -1026,6 +1026,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'float_lab/gpu/transfer.py'),
                                         'float_lab.gpu.transfer._check_range': ( 'gpu/transfer.html#_check_range',
                                                                                  'float_lab/gpu/transfer.py'),
+                                        'float_lab.gpu.transfer._copyable': ('gpu/transfer.html#_copyable', 'float_lab/gpu/transfer.py'),
                                         'float_lab.gpu.transfer._read': ('gpu/transfer.html#_read', 'float_lab/gpu/transfer.py'),
                                         'float_lab.gpu.transfer._span': ('gpu/transfer.html#_span', 'float_lab/gpu/transfer.py'),
                                         'float_lab.gpu.transfer._whole_words': ( 'gpu/transfer.html#_whole_words',

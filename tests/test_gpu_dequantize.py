@@ -172,3 +172,12 @@ def test_f16_to_f32_of_2_gb():
     rows = gpu.f16_to_f32(np.tile(period, 2**30 // period.size + 1)).view(np.uint32).reshape(-1, period.size)
     expected = period.view(np.float16).astype(np.float32).view(np.uint32)
     assert all(np.array_equal(row, expected) for row in rows)
+
+
+def test_f16_to_f32_of_torch_weights():
+    import torch
+
+    weights = torch.nn.Parameter(torch.tensor([-2, 0.5]).half())
+    assert gpu.f16_to_f32(weights).tolist() == [-2, 0.5]
+    with pytest.raises(TypeError, match="bfloat16"):
+        gpu.f16_to_f32(weights.bfloat16())

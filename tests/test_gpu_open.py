@@ -119,7 +119,7 @@ def mapped_buffer():
         (lambda: gpu.kernel("return 1.0;", index="i) {"), ValueError, "identifier"),
         (lambda: gpu.kernel("return f32(n);")(1, n=1 << 40), ValueError, "parameters"),
         (lambda: gpu.elementwise("x", **{"x;": A}), ValueError, "identifier"),
-        (lambda: gpu.record(abs, A), TypeError, "abs"),
+        (lambda: gpu.record(round, A), TypeError, "round"),
         (lambda: gpu.record(lambda x: 3, A), TypeError, "returns tensors"),
         (lambda: gpu.record(lambda x: x + (x + 1).numpy(), A), RuntimeError, "cannot read values"),
         (lambda: gpu.record(gpu.to_texture, A), RuntimeError, "outside gpu.record"),
@@ -278,3 +278,16 @@ def test_replay_says_which_inputs_it_needs():
     x = np.ones((2, 4), np.float32)
     with pytest.raises(ValueError, match=r"inputs \[\(2, 4\)\], got \[\(2, 4\) in int4 along axis 0\]"):
         gpu.record(lambda t: t + 1, x)(fl.quantize(x, "int4", axis=0))
+
+
+def test_a_buffer_needs_no_usage_but_storage():
+    def wrapped(x, fmt):
+        return gpu.from_buffer(gpu.device().wgpu.create_buffer_with_data(data=x, usage="STORAGE"), x.shape, fmt)
+
+    x = np.arange(16, dtype=np.float32).reshape(4, 4)
+    t, w = wrapped(x, "fp32"), wrapped(x.astype(np.float16), "fp16")
+    assert np.array_equal(t[1], x[1]) and np.array_equal(gpu.from_buffer(gpu.to_buffer(t), (4, 4)), x)
+    assert np.array_equal(w.quantized(), x)
+    assert np.array_equal(gpu.record(gpu.linear, t, w)(t, w), x @ x.T)
+    with pytest.raises(fl.QuantizeError, match="overflows"):
+        gpu.quantize(t, "e2m1")

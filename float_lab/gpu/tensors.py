@@ -134,7 +134,7 @@ class Tensor(Operators):
         "Wait for the values and return them as a new float32 array."
         with pinned(self.device):
             view = operand(self)
-            buffer, _, offset = (view if view.is_contiguous and view.buffer.pool else view.copy()).place
+            buffer, _, offset = (view if view.is_contiguous else view.copy()).place
         return download(buffer, 4 * self.size, 4 * offset).view(np.float32).reshape(self.shape)
 
     def unpack(self, channel: int | str = 0) -> "Tensor":

@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 import wgpu
 
+from .. import gpu
 from ..core.arrays import flat_range
 from ..core.threads import map_spans, thread_count
 from . import native
 from .pool import Buffer
-from .runtime import Device, device
+from .runtime import Device, device, pinned
 
 # %% ../../nbs/gpu/04_transfer.ipynb #5687670f
 SMALL = 64 << 10  # uploads up to this size travel with the parameters of the next submission
@@ -123,6 +124,7 @@ def download(
 
 def _read(buffer: Buffer, nbytes: int, start: int = 0, out: np.ndarray | None = None) -> np.ndarray:
     _check_range(buffer, start, nbytes)
+    buffer = _copyable(buffer)
     buffer.device.admit(buffer)
     result = np.empty(nbytes, np.uint8) if out is None else out.reshape(-1, copy=False).view(np.uint8)[:nbytes]
     waiting: deque[tuple[_Staging, np.ndarray]] = deque()
@@ -165,6 +167,7 @@ def copy_bytes(source: Buffer, source_start: int, target: Buffer, target_start: 
     _check_range(target, target_start, nbytes)
     if source.raw is target.raw:
         raise ValueError("WebGPU cannot copy within one buffer")
+    source = _copyable(source)
     with (owner := target.device).lock:
         borrowed = owner.admit(source, target)
         if owner.recorder is not None:
@@ -188,6 +191,15 @@ def clear(buffer: Buffer) -> None:
             owner.recorder.call(clear, [], [buffer])
         if buffer.nbytes:  # clearing nothing aborts the process
             owner.enqueue(native.Copy(None, 0, buffer.raw, 0, _whole_words(buffer.nbytes)))
+
+
+def _copyable(buffer: Buffer) -> Buffer:
+    "`buffer`, or a kernel's copy of it if it is the user's and lacks the usage COPY_SRC."
+    if buffer.pool is not None or buffer.raw.usage & wgpu.BufferUsage.COPY_SRC:
+        return buffer
+    with pinned(buffer.device):
+        copy = gpu.Tensor(buffer, (_whole_words(buffer.nbytes) // 4,)).copy()
+    return copy.buffer
 
 
 def _check_range(buffer: Buffer, start: int, nbytes: int) -> None:

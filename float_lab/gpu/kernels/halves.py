@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.arrays import as_array
 from ...formats.ieee import fp16
 from .dequantize import dequantize
 from ..runtime import device
@@ -22,7 +23,7 @@ from ...quant.layout import Layout
 def _as_halves(data: Any) -> np.ndarray:
     if isinstance(data, bytes | bytearray | mmap.mmap):
         data = np.frombuffer(data, np.uint8)
-    array = np.asarray(data) if isinstance(data, memoryview) or hasattr(data, "dtype") else None
+    array = as_array(data) if isinstance(data, memoryview) or hasattr(data, "dtype") else None
     if array is None or array.dtype.name not in ("uint8", "uint16", "uint32", "float16"):
         kind = type(data).__name__ if array is None else f"an array of {array.dtype.name}"
         raise TypeError(f"wrong type: expected bytes or an array of uint8, uint16, uint32 or float16, got {kind}")
