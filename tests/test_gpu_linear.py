@@ -185,6 +185,13 @@ def test_long_rows_outlast_the_loop_cap():
     assert gpu.linear(np.ones(k, np.float32), w).numpy().tolist() == [k]
 
 
+def test_replay_and_the_operator():
+    q, first, second = weight(20, 64, "int4"), normal(1, 64), normal(1, 64, seed=1)
+    w = gpu.tensor(q)
+    assert_product(gpu.tensor(first) @ w.T, first, q.dequantize())
+    assert_product(gpu.record(lambda x: gpu.linear(x, w), gpu.tensor(first))(second), second, q.dequantize())
+
+
 def test_threads():
     q = weight(40, 96, "int4")
     w, xs = gpu.tensor(q), [normal(1, 96, seed=seed) for seed in range(32)]

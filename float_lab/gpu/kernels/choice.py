@@ -50,6 +50,7 @@ def _longest_run(layout: Layout) -> int:
 
 
 def _preferred(layout: Layout, m: int) -> Strip:
+    "The strip that is fastest on a large weight."
     (n, k), element = layout.shape, element_of(layout.format)
     strip = _BY_ROWS[min(_ceil2(m), 32)]
     strip = replace(strip, run=min(strip.run, _longest_run(layout)))
@@ -65,6 +66,7 @@ def _preferred(layout: Layout, m: int) -> Strip:
 
 
 def _balanced(strip: Strip, m: int, n: int, k: int) -> Strip:
+    "`strip`, widened for many short rows or narrowed for a small weight."
     steps = 2 if m == 1 else 8  # over which a workgroup should spread the cost of its final sums
     while strip.lanes > 4 and strip.lanes * strip.run * steps > k and _groups(strip, m, n) >= 6 * _ENOUGH_GROUPS:
         fewer = {"far": strip.far // 2} if strip.far > 1 else {"near": strip.near // 2}
@@ -109,7 +111,8 @@ tuned: dict[str, Choice] = {}
 def tuning_key(target: Device, layout: Layout, m: int) -> str:
     "What a measured choice holds for."
     blocks = f"axis {layout.axis}, {layout.merged} merged"
-    return f"{target.name}; {layout.format.spec} {layout.shape}, {blocks}; up to {_ceil2(m)} rows"
+    adapter = f"{target.name}, {target.limits['max-compute-workgroup-storage-size']} bytes a workgroup"
+    return f"{adapter}; {layout.format.spec} {layout.shape}, {blocks}; up to {_ceil2(m)} rows"
 
 
 def choose(layout: Layout, m: int) -> Choice:
@@ -122,21 +125,11 @@ def candidates(layout: Layout, m: int) -> list[Choice]:
     "The kernels that are worth timing, the default first."
     target, (n, k), longest, rows = device(), layout.shape, _longest_run(layout), min(_ceil2(m), 16)
     found = [default_choice(target, layout, m), *candidate_tiles(m, n, k)[: 6 * (m > 8)]]
-    if target.is_software:
+    if target.is_software:  # sizes are (rows, columns, run), and crews (near, teams, far)
         crews = [(1, 8, 1), (1, 64, 1), (8, 4, 1)]
         sizes = [(min(rows, 8), columns, min(longest, 8)) for columns in (2, 4)]
     elif rows <= 2:
-        crews = [
-            (32, 2, 1),
-            (32, 4, 1),
-            (32, 8, 1),
-            (32, 2, 2),
-            (32, 1, 4),
-            (16, 4, 2),
-            (8, 4, 4),
-            (8, 16, 1),
-            (4, 32, 1),
-        ]
+        crews = [(32, teams, 1) for teams in (2, 4, 8)] + [(32, 2, 2), (16, 4, 2), (8, 4, 4), (8, 16, 1), (4, 32, 1)]
         sizes = list(product([rows], (2, 4), (longest, min(longest, 16))))
     else:
         crews = [(8, 4, 4), (8, 4, 8), (4, 4, 8), (4, 8, 8), (2, 8, 8), (2, 16, 8), (8, 16, 1), (4, 32, 1), (2, 32, 2)]
