@@ -1840,6 +1840,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'float_lab.tools.cli.show': ('tools/cli.html#show', 'float_lab/tools/cli.py')},
             'float_lab.tools.comparison': { 'float_lab.tools.comparison.Comparison': ( 'tools/comparison.html#comparison',
                                                                                        'float_lab/tools/comparison.py'),
+                                            'float_lab.tools.comparison.Comparison.__contains__': ( 'tools/comparison.html#comparison.__contains__',
+                                                                                                    'float_lab/tools/comparison.py'),
                                             'float_lab.tools.comparison.Comparison.__getitem__': ( 'tools/comparison.html#comparison.__getitem__',
                                                                                                    'float_lab/tools/comparison.py'),
                                             'float_lab.tools.comparison.Comparison.__iter__': ( 'tools/comparison.html#comparison.__iter__',

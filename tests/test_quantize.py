@@ -5,6 +5,7 @@ import pickle
 
 import gfloat
 import gguf
+import h5py
 import ml_dtypes
 import numpy as np
 import pytest
@@ -295,3 +296,23 @@ def test_codes_cannot_be_used_to_change_a_tensor(name):
     with pytest.raises(ValueError, match="read-only"):
         q.codes[0] = 0
     assert q.to_ml_dtypes().flags.writeable
+
+
+def test_compare_takes_nested_mappings_and_answers_like_a_container():
+    x = weights((4, 64))
+    result = fl.compare({"layer": {"w": x, "b": x[0]}, "c": x}, ["bf16", "mxfp4"], axis=-2)
+    assert list(result[np.int64(1)].tensors) == ["layer/w", "layer/b", "c"]
+    assert "BF16" in result[:1] and "mxfp4" not in result[:1]
+    with pytest.raises(KeyError, match="only bf16, mxfp4"):
+        result["fp16"]
+    for options, words in [({"formats": []}, "no formats"), ({"axis": 4}, "axis 4")]:
+        with pytest.raises(ValueError, match=words):
+            fl.compare(x[0], **options)
+
+
+def test_compare_leaves_out_missing_cells(tmp_path):
+    x = weights((8, 64))
+    with h5py.File(tmp_path / "grid.nc", "w") as file:
+        file["t"] = np.where(x > 0, x, np.float32(9.97e36))
+        file["t"].attrs["_FillValue"] = np.float32(9.97e36)
+    assert fl.compare(tmp_path / "grid.nc", "fp16")[0].stats == fl.compare(x.clip(0), "fp16")[0].stats

@@ -20,6 +20,7 @@ from ..core.arrays import as_array, real_array
 from ..core.format import Format
 from ..core.threads import map_spans
 from ..formats.names import dtype_format
+from ..hdf5.fills import Markers
 from ..hdf5.types import disk_nbytes
 from ..quant.encoding import Encoder, encoder_reading
 from ..quant.extremes import LONG_BLOCK
@@ -63,10 +64,17 @@ class Comparison:
 
     rows: list[Row]
 
-    def __getitem__(self, key: Any) -> Row:
-        if isinstance(key, int):
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return Comparison(self.rows[key])
+        if isinstance(key, int | np.integer):
             return self.rows[key]
-        return {row.format: row for row in self.rows}[get_format(key)]
+        if key not in self:
+            raise KeyError(f"{key} was not compared, only {', '.join(row.format.name for row in self)}")
+        return next(row for row in self if row.format == get_format(key))
+
+    def __contains__(self, key: Any) -> bool:
+        return any(row.format == get_format(key) for row in self)
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -156,7 +164,7 @@ def compare(
     rounding: str | None = None,  # as for `quantize`
     saturate: bool = False,  # clamp what is out of range
     seed: int | None = None,  # for stochastic rounding
-    axis: int | None = None,  # the axis that blocks run along, in tensors of two axes or more; reads each tensor whole
+    axis: int | None = None,  # the axis that blocks run along, except in a mapping's vectors; reads tensors whole
 ) -> Comparison:
     "The size and error of `x` in each format."
     if isinstance(x, str | os.PathLike):
@@ -164,9 +172,11 @@ def compare(
             return compare(file, formats, rounding, saturate, seed, axis)
     several = isinstance(formats, Iterable) and not isinstance(formats, str)
     rows = [Row(get_format(f)) for f in (USUAL if formats is None else formats if several else [formats])]
+    if not rows:
+        raise ValueError("there are no formats to compare")
     count = 0
     for name, tensor in _float_tensors(x) if isinstance(x, Mapping) else [(None, x)]:
-        along = axis if axis is not None and np.ndim(tensor) > 1 else None
+        along = None if name is not None and tensor.ndim < 2 else axis
         shape, dtype, read = _source(tensor, along)
         encoders = [
             encoder_reading(layout_for(shape, dtype, row.format, along), read, rounding, saturate, seed, False)
@@ -183,19 +193,29 @@ def compare(
     return Comparison(rows)
 
 
-def _float_tensors(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, tensor in tensors.items():
-        tensor = tensor if isinstance(tensor, LazyArray) else as_array(tensor)
+def _float_tensors(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tensors.items():
+        if isinstance(value, Mapping):
+            yield from _float_tensors(value, f"{prefix}{name}/")
+            continue
+        tensor = value if isinstance(value, LazyArray) else as_array(value)
         if tensor.dtype.kind == "f" or dtype_format(tensor.dtype):
-            yield str(name), tensor
+            yield f"{prefix}{name}", tensor
 
 
 def _source(tensor: Any, axis: int | None) -> tuple[tuple[int, ...], np.dtype, Read]:
-    if isinstance(tensor, LazyArray) and axis is None and (tensor.layout is None or tensor.layout.axis is None):
-        check_claims([tensor])
-        return tensor.shape, tensor.dtype, lambda start, stop: reader(tensor.read(start, stop))(0, stop - start)
-    x = real_array(tensor)
-    return x.shape, x.dtype, reader(x, axis)
+    if not isinstance(tensor, LazyArray):
+        x = real_array(tensor)
+        return x.shape, x.dtype, reader(x, axis)
+    check_claims([tensor])
+    markers = Markers.of(tensor)
+
+    def counted(values: np.ndarray) -> np.ndarray:
+        return np.where(markers.mask(values), 0, values) if markers.values else values
+
+    if axis is not None or (tensor.layout and tensor.layout.axis is not None):
+        return _source(counted(tensor[...]), axis)
+    return tensor.shape, tensor.dtype, lambda start, stop: reader(counted(tensor.read(start, stop)))(0, stop - start)
 
 
 def _measure(read: Read, size: int, encoders: list[Encoder]) -> list[ErrorStats]:
