@@ -12,6 +12,7 @@ import float_lab as fl
 from float_lab import gpu
 from float_lab.gpu.kernels import choice
 from float_lab.gpu.kernels.choice import default_choice
+from float_lab.gpu.kernels.linear import packed_weight
 from float_lab.gpu.kernels.strips import Strip
 from float_lab.gpu.kernels.tiles import Tiles, candidate_tiles
 from float_lab.quant.scheme import Integer, Scheme
@@ -157,6 +158,18 @@ def test_the_weight_is_never_expanded(m, kernel, monkeypatch):
     monkeypatch.setattr(gpu.device(), "allocate", lambda nbytes: sizes.append(nbytes) or allocate(nbytes))
     gpu.linear(x, w, kernel=kernel)
     assert 0 < sum(sizes) < 4 * w.size
+
+
+@pytest.mark.parametrize("fmt", ["int4", "bf16"])
+def test_transposed_and_lazy_weights_stay_packed(fmt, tmp_path):
+    q, x = weight(40, 64, fmt), normal(2, 64)
+    fl.save(tmp_path / "m.h5", {"w": q})
+    transposed = gpu.tensor(q).T
+    assert packed_weight(transposed).nbytes == q.nbytes
+    assert_product(gpu.linear(x[:, :40], transposed), x[:, :40], q.dequantize().T)
+    with fl.open(tmp_path / "m.h5") as file:
+        assert packed_weight(file["w"]).nbytes == q.nbytes
+        assert_product(gpu.linear(x, file["w"]), x, q.dequantize())
 
 
 def test_empty():

@@ -104,6 +104,7 @@ def test_empty_activations():
         (dict(block_size=32.0), TypeError, "block_size must be a whole number"),
         (dict(bits=8), ValueError, r"b must have shape \(N, 3, 32\).* not \(5, 3, 16\)"),
         (dict(a=np.ones(97)), ValueError, r"b must have shape \(N, 4, 16\) for K=97.* not \(5, 3, 16\)"),
+        (dict(K=71), ValueError, r"a must have shape \(\.\.\., 71\), not \(70,\)"),
         (dict(a=1.0), ValueError, r"a must have shape \(\.\.\., K\)"),
         (dict(b=np.ones((5, 3, 16), np.int8)), TypeError, "b must be uint8, not int8"),
         (dict(scales=np.ones((3, 5))), ValueError, r"scales must have shape \(5, 3\).*\(15,\), not \(3, 5\)"),
@@ -139,6 +140,7 @@ def test_onnx_runtime_runs_our_weights(fmt):
     o = q.to_onnx()
     y = by_onnx_runtime(a, o["b"], o["scales"], o["zero_points"], None, o["bits"], o["block_size"])
     np.testing.assert_allclose(y, a @ q.dequantize().T, atol=1e-4)
+    np.testing.assert_allclose(gpu.matmul_nbits(a, **o).numpy(), y, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from .elementwise import apply
 from .sgemm import tiled_linear
 from .slabs import strip_linear
 from .strips import Strip
-from ..tensors import PackedTensor, Tensor, operand, tensor
+from ..tensors import PackedTensor, Tensor, operand, still_packed, tensor
 from ...quant.layout import Layout
 from ...quant.onnx import from_operands
 from ...quant.quantized import Quantized
@@ -25,10 +25,11 @@ from ...quant.quantized import Quantized
 def packed_weight(w: Any) -> PackedTensor:
     "`w` on the GPU in its own format, safe from a `free` on another thread."
     if not isinstance(w, Tensor):
-        if not isinstance(w, Quantized):
+        if not isinstance(getattr(w, "layout", None), Layout):
             w = as_array(w)
             w = Quantized.from_array(w) if w.itemsize < 4 and "float" in w.dtype.name else w
         w = tensor(w)
+    w = still_packed(w)
     if len(w.shape) != 2:
         raise ValueError(f"the weight must be a matrix of shape (N, K), not {w.shape}")
     if isinstance(w, PackedTensor):
@@ -71,9 +72,11 @@ def matmul_nbits(
     bias: Any = None,  # `(N,)`
     bits: int = 4,  # 2, 4 or 8
     block_size: int = 32,  # a power of two from 16 up
+    *,
+    K: int | None = None,  # the node's attribute, to check `a` against
 ) -> Tensor:
     "ONNX Runtime's `MatMulNBits`: `a @ ((b - zero_points) * scales).T + bias`, summed in float32."
     a = operand(a)
-    if not a.shape:
-        raise ValueError("a must have shape (..., K), not ()")
+    if not a.shape or K not in (None, a.shape[-1]):
+        raise ValueError(f"a must have shape (..., {'K' if K is None else K}), not {a.shape}")
     return linear(a, from_operands(b, scales, zero_points, K=a.shape[-1], bits=bits, block_size=block_size), bias)
