@@ -692,6 +692,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'float_lab/gpu/loader.py'),
                                       'float_lab.gpu.loader.Loader.has_minimum': ( 'gpu/loader.html#loader.has_minimum',
                                                                                    'float_lab/gpu/loader.py'),
+                                      'float_lab.gpu.loader.Loader.lift': ('gpu/loader.html#loader.lift', 'float_lab/gpu/loader.py'),
                                       'float_lab.gpu.loader.Loader.source': ('gpu/loader.html#loader.source', 'float_lab/gpu/loader.py'),
                                       'float_lab.gpu.loader.Loader.uses_half': ( 'gpu/loader.html#loader.uses_half',
                                                                                  'float_lab/gpu/loader.py'),

@@ -234,3 +234,13 @@ def test_an_array_of_an_open_file_goes_up_packed(tmp_path, file_name, name):
         assert np.array_equal(gpu.sscal(2, file["w"]), 2 * q.dequantize())
         with pytest.raises(TypeError, match="one tensor"):
             gpu.load(file["w"], "w")
+
+
+@pytest.mark.parametrize("name", ["bf16_block16", "fp24_row", "bf16:e8m0:32:floor", "fp24:e4m3fn:16:amax:global"])
+def test_schemes_with_wide_elements_have_usable_scales(name):
+    rng = np.random.default_rng(0)
+    q, x = fl.quantize(rng.normal(0, 0.5, (8, 128)), name), rng.normal(size=(40, 128)).astype(np.float32)
+    w = q.dequantize()
+    for rows in x[:1], x:
+        np.testing.assert_allclose(gpu.linear(rows, q), rows @ w.T, atol=1e-4)
+    np.testing.assert_allclose(gpu.kernel("return w(i, j);", "i, j")(q.shape, w=q), w, rtol=1e-6)

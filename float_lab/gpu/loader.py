@@ -75,6 +75,13 @@ class Loader:
         "Whether small floats and integers are widened by way of fp16."
         return self.native_half and not self.exact
 
+    @property
+    def lift(self) -> int:
+        "The power of two that moves from the elements to the scale."
+        element = element_of(self.format)
+        wide = isinstance(self.format, Scheme) and isinstance(element, Format) and element.emax >= 48
+        return min(element.emax, 120) // 2 * 2 if wide and not self.exact else 0  # type: ignore[union-attr]
+
     @cached_property
     def bindings(self) -> dict[str, str]:
         "The name and element type of an array for each part, in the order of `Layout.fields`."
@@ -149,9 +156,11 @@ def _blocks(loader: Loader) -> str:
     if isinstance(fmt, Scheme):
         source += _scale_decoder(loader)
         loads["scales"], code = _field("scales", fmt.scale.bits)
-        scale = f"bitcast<f32>($decode_scale({code}))"
-        if fmt.tensor_scale and not loader.exact:
-            scale += " * bitcast<f32>($tensor_scale[0])"
+        factors = [f"$decode_scale({code})"] + ["$tensor_scale[0]"] * (fmt.tensor_scale and not loader.exact)
+        scale = " * ".join(f"{'$lifted' if loader.lift else 'bitcast<f32>'}({factor})" for factor in factors)
+        if power := loader.lift // len(factors):
+            normal, subnormal = f"bitcast<f32>(x) * 0x1p{power}f", f"f32(x) * 0x1p{power - 149}f"
+            source += function("$lifted(x: u32) -> f32", [f"return select({normal}, {subnormal}, x < 0x800000u);"])
         if fmt.offset_bits:
             loads["offsets"], code = _field("offsets", fmt.offset_bits)
         if fmt.rule == "symmetric":
@@ -205,7 +214,8 @@ def _elements(loader: Loader) -> str:
             source += f"var<workgroup> $table: array<f32, {2**element.bits}>;\n"
             entry = "$table[i] = bitcast<f32>($decode(i));"
             fill = [f"for (var i = thread; i < {2**element.bits}u; i += threads) {{ {entry} }}"]
-    quads = [f"vec4(e{i}, e{i + 1}, e{i + 2}, e{i + 3})" for i in indices[::4]]
+    lowered = f" * 0x1p-{loader.lift}f" if loader.lift else ""
+    quads = [f"vec4(e{i}, e{i + 1}, e{i + 2}, e{i + 3}){lowered}" for i in indices[::4]]
     if float_zero:
         less = "bitcast<vec4<f32>>(sum4(bitcast<vec4<u32>>({}), bitcast<u32>(block.zero) ^ SIGN))"
         quads = [(less if loader.exact else "{} - block.zero").format(quad) for quad in quads]
