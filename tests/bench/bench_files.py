@@ -27,7 +27,8 @@ from checkpoints import Q, normal, same, write_gguf
 
 COMMAND = [sys.executable, "-m", "float_lab"]
 TORCH_SCRIPT = """import sys, safetensors.torch as st
-st.save_file({k: v.bfloat16() if v.is_floating_point() else v for k, v in st.load_file(sys.argv[1]).items()}, sys.argv[2])
+tensors = st.load_file(sys.argv[1])
+st.save_file({k: v.bfloat16() if v.is_floating_point() else v for k, v in tensors.items()}, sys.argv[2])
 """
 
 
