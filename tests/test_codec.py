@@ -166,7 +166,7 @@ def test_known_codes():
         (lambda: fl.encode([1], "bf16", "stochastic", seed=-1), ValueError, "seed"),
         (lambda: fl.encode(["1"], "bf16"), TypeError, "text"),
         (lambda: fl.encode([1j], "bf16"), TypeError, "complex"),
-        (lambda: fl.encode(None, "bf16"), TypeError, "objects"),
+        (lambda: fl.encode(None, "bf16"), TypeError, "NoneType"),
         (lambda: fl.encode(np.ma.masked_less([1, -9], 0), "bf16"), ValueError, "masked"),
         (lambda: fl.decode(np.uint8([16]), "e2m1"), ValueError, "16 is not a code"),
         (lambda: fl.decode([-1], "fp16"), ValueError, "-1 is not a code"),
