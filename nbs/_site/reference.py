@@ -37,38 +37,49 @@ def signature(node: ast.FunctionDef, lines: list[str], name: str) -> str:
     return "```python\n" + re.sub(r"\(\s*(self|cls)\b(, ?)?", "(", header) + "\n```"
 
 
-def members(node: ast.ClassDef, lines: list[str]) -> list[str]:
-    """The constructor of a class, and a table of its public fields, properties and methods."""
-    constructor, rows = [], []
+def find(full: str) -> tuple[ast.stmt | ast.Module, list[str]]:
+    """The definition of a function or class, or the module of anything else, and the lines of its file."""
+    module, _, name = full.rpartition(".")
+    source = Path(*module.split(".")).with_suffix(".py").read_text("utf-8")
+    tree = ast.parse(source)
+    return next((node for node in tree.body if getattr(node, "name", None) == name), tree), source.splitlines()
+
+
+def members(full: str, definitions: dict[str, str]) -> dict[str, tuple[str, str]]:
+    """The label and text of each public field, property and method of a class, inherited ones included."""
+    node, lines = find(full)
+    rows = {}
+    for base in node.bases:
+        for inherited in (other for other in definitions if other.endswith(f".{ast.unparse(base)}")):
+            rows |= members(inherited, definitions)
     for member in node.body:
-        if isinstance(member, ast.AnnAssign) and not (name := ast.unparse(member.target)).startswith("_"):
-            comment = lines[member.lineno - 1].partition("  # ")[2]
-            rows.append((name, comment or f"`{ast.unparse(member.annotation)}`"))
-        elif isinstance(member, ast.FunctionDef) and member.name == "__init__":
-            constructor = [signature(member, lines, node.name)]
-            rows = [row for row in rows if row[0] not in {argument.arg for argument in member.args.args}]
-        elif isinstance(member, ast.FunctionDef) and not member.name.startswith("_"):
+        if isinstance(member, ast.AnnAssign):
+            name, comment = ast.unparse(member.target), lines[member.lineno - 1].partition("  # ")[2]
+            default = f" = {member.value.value!r}" if isinstance(member.value, ast.Constant) else ""
+            rows[name] = name, f"`{ast.unparse(member.annotation)}{default}` {comment}"
+        elif isinstance(member, ast.FunctionDef) and (text := ast.get_docstring(member)):
             for argument in ast.walk(member.args):
                 if isinstance(argument, ast.arg):
                     argument.annotation = None
             arguments = re.sub(r"^(self|cls)(, )?", "", ast.unparse(member.args))
             is_property = any("property" in ast.unparse(d) for d in member.decorator_list)
-            rows.append((member.name + f"({arguments})" * (not is_property), ast.get_docstring(member) or ""))
-    listed = "\n\n".join(f"`{name}`\n: {' '.join(text.split())}" for name, text in rows if text)
-    return [*constructor, f"::: members\n{listed}\n:::"]
+            rows[member.name] = member.name + f"({arguments})" * (not is_property), " ".join(text.split())
+    return {name: row for name, row in rows.items() if not name.startswith("_")}
 
 
-def entry(shown: str, full: str, address: str) -> str:
-    module, _, name = full.rpartition(".")
-    source = Path(*module.split(".")).with_suffix(".py").read_text("utf-8")
-    node = next((n for n in ast.parse(source).body if getattr(n, "name", None) == name), None)
-    parts = [f"### {shown} {{#{shown}}}", f"[Source and examples]({address}){{.source-link}}"]
+def entry(shown: str, full: str, definitions: dict[str, str]) -> str:
+    node, lines = find(full)
+    parts = [f"### {shown} {{#{shown}}}", f"[Source and examples]({definitions[full]}){{.source-link}}"]
+    parts.append(ast.get_docstring(node) or "")
     if isinstance(node, ast.FunctionDef):
-        parts += [ast.get_docstring(node) or "", signature(node, source.splitlines(), shown)]
+        parts.append(signature(node, lines, shown))
     elif isinstance(node, ast.ClassDef):
-        parts += [ast.get_docstring(node) or "", *members(node, source.splitlines())]
-    else:
-        parts.append(ast.get_docstring(ast.parse(source)) or "")
+        rows = members(full, definitions)
+        for constructor in (member for member in node.body if getattr(member, "name", None) == "__init__"):
+            parts.append(signature(constructor, lines, shown))
+            for argument in constructor.args.args:
+                rows.pop(argument.arg, None)
+        parts += ["::: members", *(f"`{label}`\n: {text}" for label, text in rows.values()), ":::"]
     return "\n\n".join(parts)
 
 
@@ -77,6 +88,7 @@ def reference_page(package: str, definitions: dict[str, str]) -> str:
     sections: dict[str, list[str]] = {title: [] for title in SECTIONS}
     for name, full in sorted(public_names(package).items()):
         title = next(t for t, pattern in SECTIONS.items() if re.match(pattern, full.removeprefix("float_lab.")))
-        sections[title].append(entry(f"{alias}.{name}", full, definitions[full]))
-    front = f"---\ntitle: {package}\ndescription: Every public name, after `{IMPORTS[alias]}`.\ntoc-expand: true\n---"
+        sections[title].append(entry(f"{alias}.{name}", full, definitions))
+    summary = f"Every public name, after `{IMPORTS[alias]}`."
+    front = f"---\ntitle: {package}\ndescription: {summary}\ntoc-expand: true\ncode-overflow: wrap\n---"
     return "\n\n".join([front, *(f"## {t}\n\n" + "\n\n".join(found) for t, found in sections.items() if found)]) + "\n"
