@@ -16,7 +16,7 @@ from typing import Any
 from .runtime import ARENA, MAX_PARAMS, device
 
 # %% ../../nbs/gpu/14_timing.ipynb #23d04aa3
-CHAIN_SECONDS = 0.01  # long enough to hide the start and the end of a chain
+CHAIN_SECONDS = 0.1  # hides the start and the end of a chain, which can take 2 ms
 Call = Callable[..., Any]
 Inputs = Sequence[Sequence[Any]]
 
