@@ -115,6 +115,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'float_lab.core.words.anatomy': ('core/words.html#anatomy', 'float_lab/core/words.py'),
                                       'float_lab.core.words.inlined': ('core/words.html#inlined', 'float_lab/core/words.py'),
                                       'float_lab.core.words.normalised': ('core/words.html#normalised', 'float_lab/core/words.py'),
+                                      'float_lab.core.words.prefetch': ('core/words.html#prefetch', 'float_lab/core/words.py'),
                                       'float_lab.core.words.pun': ('core/words.html#pun', 'float_lab/core/words.py')},
             'float_lab.files.flat': { 'float_lab.files.flat.Contents': ('files/flat.html#contents', 'float_lab/files/flat.py'),
                                       'float_lab.files.flat.Contents.add': ('files/flat.html#contents.add', 'float_lab/files/flat.py'),

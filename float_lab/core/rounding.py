@@ -15,7 +15,7 @@ import numpy as np
 
 from .format import Format, choice, whole_number
 from .threads import jit
-from .words import anatomy, inlined, normalised, pun, shift_left, shift_right
+from .words import RUN, anatomy, inlined, normalised, prefetch, pun, shift_left, shift_right
 
 # %% ../../nbs/core/05_rounding.ipynb #903893c9
 ROUNDINGS = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic")
@@ -53,50 +53,66 @@ def seed_key(seed: int | None) -> tuple[int, int]:
     return divmod(x ^ x >> 31, 2**32)
 
 # %% ../../nbs/core/05_rounding.ipynb #c582733e
+_GAVE_UP = -1
+
+
 @jit
-def _round_loop(values: Any, codes: Any, fields: Any, key: Any, start: int) -> Any:
+def _round_loop(values: Any, codes: Any, fields: Any, key: Any, start: int, special: Any) -> Any:
     mantissa_bits, lowest, no_zero, max_code, sign_mask, zero_sign, over_plus, over_minus, at_inf, at_nan = fields[:10]
     unsigned, no_code, limit_plus, limit_minus, odd_step = fields[10:]
     word = type(mantissa_bits)
     sign_at, float_mantissa, float_bias = anatomy(mantissa_bits)
     all_but_sign = shift_right(word(-1), word(1))
     infinity = shift_left(word(2 * float_bias + 1), float_mantissa)
-    flags = word(0)
-    for i in range(values.size):
-        bits = pun(values[i])
-        negative, magnitude = bits < 0, word(bits & all_but_sign)
+    flags, peak, top = word(0), word(0), word(0)
+    for first in range(0, values.size, RUN):
+        for line in range(0, RUN, 16):
+            prefetch(values, first + line)
+        for i in range(np.uint64(first), np.uint64(min(first + RUN, values.size))):
+            bits = pun(values[i])
+            negative, magnitude = bits < 0, word(bits & all_but_sign)
 
-        # Count exponents from the format's lowest. Under it, the cut moves left instead.
-        lifted = normalised(magnitude)
-        floor = min(word(lifted >> float_mantissa), lowest)
-        exact = word(lifted - shift_left(word(floor - 1), float_mantissa))
-        exact = word(0) if magnitude == 0 else exact
-        distance = word(float_mantissa - mantissa_bits + lowest - floor)
-        cut = min(distance, sign_at)
-        code = word(shift_right(exact, cut) - no_zero)
-        fraction = word(shift_left(exact, word(sign_at - cut)) & all_but_sign)
+            # Count exponents from the format's lowest. Under it, the cut moves left instead.
+            lifted, exponent = magnitude, max(word(magnitude >> float_mantissa), word(1))
+            if special is not None and magnitude != 0:  # the input's subnormals may be normal in the format
+                lifted = normalised(magnitude)
+                exponent = word(lifted >> float_mantissa)
+            floor = min(exponent, lowest)
+            exact = word(lifted - shift_left(word(floor - 1), float_mantissa))
+            distance = word(float_mantissa - mantissa_bits + lowest - floor)
+            cut = min(distance, sign_at)
+            code = shift_right(exact, cut)
+            fraction = word(shift_left(exact, word(sign_at - cut)) & all_but_sign)
+            if special is not None:
+                code = word(code - no_zero)
 
-        if key is None:
-            limit = word(((limit_minus if negative else limit_plus) - (code & odd_step)) & all_but_sign)
-        else:
-            fraction = shift_right(shift_right(fraction, min(word(distance - cut), sign_at)), word(sign_at - 31))
-            limit = word(_noise(start + i, key) >> 1)
-        code = max(word(code + (fraction > limit)), word(0))
+            if key is None:
+                limit = word(((limit_minus if negative else limit_plus) - (code & odd_step)) & all_but_sign)
+            else:
+                fraction = shift_right(shift_right(fraction, min(word(distance - cut), sign_at)), word(sign_at - 31))
+                limit = word(_noise(start + np.int64(i), key) >> 1)
+            code = word(code + (fraction > limit))
 
-        flag = word(0) if magnitude == 0 else word(NONZERO_IN)
-        flag = flag if word(code | no_zero) == 0 else word(flag | NONZERO_OUT)
-        if code > max_code:
-            code, flag = over_minus if negative else over_plus, word(flag | OVERFLOW)
-        if magnitude == infinity:
-            code, flag = at_inf, word(INFINITE)
-        if (magnitude == 0) & (no_zero != 0) | (magnitude != 0) & negative & (unsigned != 0):
-            code, flag = no_code, word(NO_CODE)
-        if magnitude > infinity:
-            code, flag = at_nan, word(NOT_A_NUMBER)
-        sign = zero_sign if code == 0 else sign_mask
-        codes[i] = code | sign if negative else code
-        flags = word(flags | flag)
-    return flags
+            if special is None:
+                peak, top, code = max(peak, magnitude), max(top, code), min(code, max_code)
+            else:
+                code, flag = (word(0), word(0)) if magnitude == 0 else (max(code, word(0)), word(NONZERO_IN))
+                flag = flag if word(code | no_zero) == 0 else word(flag | NONZERO_OUT)
+                if code > max_code:
+                    code, flag = over_minus if negative else over_plus, word(flag | OVERFLOW)
+                if magnitude == infinity:
+                    code, flag = at_inf, word(INFINITE)
+                if (magnitude == 0) & (no_zero != 0) | (magnitude != 0) & negative & (unsigned != 0):
+                    code, flag = no_code, word(NO_CODE)
+                if magnitude > infinity:
+                    code, flag = at_nan, word(NOT_A_NUMBER)
+                flags = word(flags | flag)
+            sign = zero_sign if code == 0 else sign_mask
+            codes[i] = code | sign if negative else code
+
+    if peak >= infinity or (top > max_code and max(over_plus, over_minus) > max_code):
+        return _GAVE_UP
+    return flags | NONZERO_IN * (peak > 0) | NONZERO_OUT * (top > 0) | OVERFLOW * (top > max_code)
 
 # %% ../../nbs/core/05_rounding.ipynb #271ef1ca
 class Rounder:
@@ -104,7 +120,7 @@ class Rounder:
 
     def __init__(self, f: Format, rounding: str = "nearest_even", saturate: bool = False, seed: int | None = None):
         self.format, self.saturate = f, bool(saturate)
-        self.rounding, self._fields = _plan(f, rounding, self.saturate)
+        self.rounding, self._fields, self._special = _plan(f, rounding, self.saturate)
         self.key = seed_key(seed) if self.rounding == "stochastic" else None
 
     def __call__(self, values: np.ndarray, codes: np.ndarray, start: int = 0) -> int:
@@ -112,15 +128,20 @@ class Rounder:
         if not self.format.fits_float32:
             with np.errstate(invalid="ignore"):  # a signalling NaN is as good as any
                 values = values.astype(np.float64, copy=False)
-        return _round_loop(values, codes, self._fields[values.itemsize], self.key, start)
+        fields = self._fields[values.itemsize]
+        if not self._special:
+            if (flags := _round_loop(values, codes, fields, self.key, start, None)) != _GAVE_UP:
+                return flags
+            self._special = True  # the rest of this tensor is likely to hold more
+        return _round_loop(values, codes, fields, self.key, start, True)
 
 
 @lru_cache(maxsize=256)
-def _plan(f: Format, typed: str, saturate: bool) -> tuple[str, dict[int, np.ndarray]]:
+def _plan(f: Format, typed: str, saturate: bool) -> tuple[str, dict[int, np.ndarray], bool]:
     rounding = choice("rounding", typed, ROUNDINGS)
-    return rounding, {
-        size: np.array(rounding_fields(f, rounding, saturate, size)).astype(f"i{size}") for size in (4, 8)
-    }
+    fields = {size: np.array(rounding_fields(f, rounding, saturate, size)).astype(f"i{size}") for size in (4, 8)}
+    usual = f.signed and f.subnormals and f.emin >= np.finfo(f.value_dtype).minexp
+    return rounding, fields, not usual
 
 
 def rounding_fields(f: Format, rounding: str, saturate: bool, itemsize: int = 4) -> list[int]:

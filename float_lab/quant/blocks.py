@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.threads import jit
-from ..core.words import inlined, pun
+from ..core.words import inlined, prefetch, pun
 from .layout import Layout
 
 # %% ../../nbs/quant/09_blocks.ipynb #da8b32cc
@@ -44,6 +44,8 @@ def block_extremes(values: Any, edges: Any) -> Any:
     "The lowest and the highest float32 in each block, as two rows."
     found = np.empty((2, edges.size - 1), np.float32)
     for b in range(edges.size - 1):
+        prefetch(values, edges[b])  # two cache lines cover the usual block
+        prefetch(values, edges[b] + 16)
         low, high = np.int32(2**31 - 1), np.int32(-(2**31))
         for i in range(np.uint64(edges[b]), np.uint64(edges[b + 1])):
             key = _in_order(pun(values[i]))
@@ -85,17 +87,19 @@ def to_elements(
 @jit
 def to_integers(rounded: Any, edges: Any, zero: Any, add_zero: bool, lowest: int, highest: int, codes: Any) -> bool:
     "Integer codes from a sign at bit 15 and a magnitude. Returns whether any differs from its zero point."
-    moved, mask = np.int16(0), np.int16(highest - lowest)
-    for b in range(edges.size - 1):
-        origin = np.int16(zero[b])
-        shift = np.int16(origin * add_zero)
-        for i in range(np.uint64(edges[b]), np.uint64(edges[b + 1])):
+    mask = np.int16(highest - lowest)
+    runs = edges if add_zero else edges[:: edges.size - 1]  # one long run is faster than many short ones
+    for b in range(runs.size - 1):
+        shift = np.int16(zero[b] * add_zero)
+        for i in range(np.uint64(runs[b]), np.uint64(runs[b + 1])):
             magnitude = np.int16(min(rounded[i] & 0x7FFF, 512))
             whole = np.int16((-magnitude if rounded[i] >> 15 else magnitude) + shift)
-            whole = min(max(whole, np.int16(lowest)), np.int16(highest))
-            codes[i] = whole & mask
-            moved = np.int16(moved | whole ^ origin)
-    return moved != 0
+            codes[i] = min(max(whole, np.int16(lowest)), np.int16(highest)) & mask
+    for b in range(edges.size - 1):
+        for i in range(edges[b], edges[b + 1]):
+            if codes[i] != int(zero[b]):
+                return True
+    return False
 
 
 @jit

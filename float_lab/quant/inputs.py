@@ -37,4 +37,4 @@ def reader(x: np.ndarray, axis: int | None = None) -> Read:
 def span_for(size: int) -> int:
     "How many values a thread takes at a time: enough to hide Python's overhead, few enough to stay in the cache."
     # Sums of errors are taken span by span, so the thread count must have no say here.
-    return 1 << 17 if size <= 1 << 20 else min(1 << 20, size >> 15 << 12)
+    return 1 << 17 if size <= 1 << 20 else min(1 << 19, size >> 15 << 12)

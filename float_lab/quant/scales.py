@@ -29,7 +29,9 @@ def tensor_scale_for(scheme: Scheme, peak: float) -> float:
 def _wanted(scheme: Scheme, low: np.ndarray, high: np.ndarray, tensor_scale: float) -> np.ndarray:
     element, rule = scheme.element, scheme.rule
     if rule == "symmetric":
-        return np.where(np.abs(high) > np.abs(low), high, low) / -(1 << (element.bits - 1))
+        # np.where would branch on a coin toss, and take longer than rounding the block.
+        further = low.view(np.int32) ^ (low.view(np.int32) ^ high.view(np.int32)) * (np.abs(high) > np.abs(low))
+        return further.view(np.float32) / -(1 << (element.bits - 1))
     if scheme.offset_bits:
         return (high - low) / element.max
     peak = np.maximum(np.abs(low), np.abs(high))
@@ -53,11 +55,11 @@ def choose_scales(
     "The codes of the scales and offsets for blocks with finite extremes, and the flags from rounding them."
     with np.errstate(all="ignore"):
         if scheme.rule in ("zero_point", "float_zero"):
-            low, high = np.where(low < 0, low, 0), np.where(high > 0, high, 0)
+            low, high = np.minimum(low, 0) + 0, np.maximum(high, 0) + 0  # adding 0 turns -0 into 0
         wanted = _wanted(scheme, low, high, tensor_scale)
         scales, flags = _nearest(wanted, scheme.scale)
         if scheme.rule == "zero_point":
-            zero = np.minimum(np.where(wanted > 0, -low / wanted, 0), scheme.element.max)
+            zero = np.fmin(-low / wanted, scheme.element.max) * (wanted > 0)
             offsets, more = (zero.astype(np.float64) + 0.5).astype(np.uint8), 0
         elif scheme.rule == "float_zero":
             scale = decode_codes(scales, scheme.scale)
