@@ -28,7 +28,7 @@ def is_short(row: dict) -> bool:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.3g}×" if ratio >= 1 else f"{ratio:.2f}×"
+    return f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.1f}×" if ratio >= 10 else f"{ratio:.2f}×"
 
 
 def summary(*runs: str) -> HTML:
