@@ -16,7 +16,7 @@ from ..core.packing import pack, unsigned_dtype
 from ..core.rounding import INFINITE, NONZERO_IN, NONZERO_OUT, NOT_A_NUMBER, OVERFLOW, Rounder
 from ..core.threads import map_spans
 from ..core.values import decode_codes
-from .blocks import block_edges, block_extremes, to_elements, to_integers
+from .blocks import block_edges, block_extremes, largest_magnitude, to_elements, to_integers
 from .checks import QuantizeError, first_flagged, refusal, refused_flags
 from .decoding import decode_blocks
 from .extremes import LONG_BLOCK, Extremes, narrow, narrower, needs_extremes
@@ -138,11 +138,11 @@ class BlockEncoder(Encoder):
         scheme, element = self.scheme, self.scheme.element
         first, edges = block_edges(self.layout, start, stop)
         blocks, found, flags = self._read_blocks(read, start, stop, first, edges)
-        peak = np.abs(found).max()
+        peak = largest_magnitude(found)
         lost = None if peak < np.inf else self._lose(blocks, found)
         shared, scale_flags = choose_scales(scheme, found[0], found[1], self.tensor_scale)
         if lost is not None:
-            shared["scales"][lost], peak = scheme.scale.nan_code, np.abs(found).max()
+            shared["scales"][lost], peak = scheme.scale.nan_code, largest_magnitude(found)
         scales = read_scales(scheme, **shared)
 
         values = blocks.values[start - blocks.start : stop - blocks.start]

@@ -14,7 +14,7 @@ from ..core.arrays import real_array
 from ..core.rounding import Rounder
 from ..core.threads import map_spans
 from ..formats.ieee import fp32
-from .blocks import block_edges, block_extremes
+from .blocks import block_edges, block_extremes, largest_magnitude
 from .inputs import Read, reader, span_for
 from .layout import Layout
 from .scheme import Scheme
@@ -69,7 +69,7 @@ class Extremes:
                 block_edges(layout, start + a, start + b) if self.low.size else (0, np.array([0, b - a], np.uint32))
             )
             found = block_extremes(values, edges)
-            peak = np.abs(found).max()
+            peak = largest_magnitude(found)
             return first, found, peak if peak < np.inf else np.abs(values).max(initial=0, where=np.isfinite(values))
 
         for first, (low, high), peak in map_spans(work, count, span_for(count)):

@@ -7,12 +7,15 @@ __all__ = ['tensor_scale_for', 'choose_scales', 'read_scales']
 
 # %% ../../nbs/quant/10_scales.ipynb #86fec114
 import math
+from typing import Any
 
 import numpy as np
 
 from ..core.format import Format
 from ..core.rounding import Rounder
+from ..core.threads import jit
 from ..core.values import decode_codes
+from ..core.words import normalised, pun
 from .blocks import Scales
 from .scheme import Scheme
 
@@ -26,22 +29,35 @@ def tensor_scale_for(scheme: Scheme, peak: float) -> float:
     return float(scale) if 0 < scale < np.inf else 1.0
 
 
-def _wanted(scheme: Scheme, low: np.ndarray, high: np.ndarray, tensor_scale: float) -> np.ndarray:
-    element, rule = scheme.element, scheme.rule
-    if rule == "symmetric":
-        # np.where would branch on a coin toss, and take longer than rounding the block.
-        further = low.view(np.int32) ^ (low.view(np.int32) ^ high.view(np.int32)) * (np.abs(high) > np.abs(low))
-        return further.view(np.float32) / -(1 << (element.bits - 1))
-    if scheme.offset_bits:
-        return (high - low) / element.max
-    peak = np.maximum(np.abs(low), np.abs(high))
-    if rule == "amax":
-        return peak / element.max / tensor_scale
-    fraction, exponent = np.frexp(peak)
-    if rule == "ceil":
-        exponent += fraction > math.frexp(element.max)[0]
-    power = np.ldexp(np.sign(peak), exponent - (1 + element.emax))
-    return np.maximum(power, scheme.scale.smallest_subnormal)
+@jit
+def _by_peak(low: Any, high: Any, top: float, tensor_scale: float, out: Any) -> None:
+    for b in range(out.size):
+        out[b] = max(abs(low[b]), abs(high[b])) / np.float32(top) / np.float32(tensor_scale)
+
+
+@jit
+def _by_exponent(low: Any, high: Any, emax: int, ceiling: int, smallest: float, out: Any) -> None:
+    "A peak whose mantissa is over `ceiling` takes the next power of two."
+    for b in range(out.size):
+        peak = max(abs(low[b]), abs(high[b]))
+        bits = normalised(pun(peak))
+        exponent = min((bits >> 23) - emax + (bits & 0x7FFFFF > ceiling), 255)
+        power = pun(np.int32(exponent << 23 if exponent > 0 else 0x400000 >> min(-exponent, 31)))
+        out[b] = max(power, np.float32(smallest)) if peak else smallest
+
+
+@jit
+def _by_further_extreme(low: Any, high: Any, middle: int, out: Any) -> None:
+    for b in range(out.size):
+        out[b] = (high[b] if abs(high[b]) > abs(low[b]) else low[b]) / np.float32(-middle)
+
+
+@jit
+def _by_range_with_zero(low: Any, high: Any, top: float, out: Any, zero_points: Any) -> None:
+    for b in range(out.size):
+        below, above = -low[b] if low[b] < 0 else np.float32(0), high[b] if high[b] > 0 else np.float32(0)
+        out[b] = (above + below) / np.float32(top)
+        zero_points[b] = np.int32(min(np.float64(below / out[b]), top) + 0.5) if out[b] > 0 else 0
 
 
 def _nearest(values: np.ndarray, f: Format) -> tuple[np.ndarray, int]:
@@ -53,22 +69,27 @@ def choose_scales(
     scheme: Scheme, low: np.ndarray, high: np.ndarray, tensor_scale: float = 1.0
 ) -> tuple[dict[str, np.ndarray], int]:
     "The codes of the scales and offsets for blocks with finite extremes, and the flags from rounding them."
-    with np.errstate(all="ignore"):
-        if scheme.rule in ("zero_point", "float_zero"):
-            low, high = np.minimum(low, 0) + 0, np.maximum(high, 0) + 0  # adding 0 turns -0 into 0
-        wanted = _wanted(scheme, low, high, tensor_scale)
-        scales, flags = _nearest(wanted, scheme.scale)
-        if scheme.rule == "zero_point":
-            zero = np.fmin(-low / wanted, scheme.element.max) * (wanted > 0)
-            offsets, more = (zero.astype(np.float64) + 0.5).astype(np.uint8), 0
-        elif scheme.rule == "float_zero":
-            scale = decode_codes(scales, scheme.scale)
-            offsets, more = _nearest(np.where(scale > 0, np.abs(low) / scale, 0), scheme.scale)
-        elif scheme.rule == "minimum":
-            offsets, more = _nearest(low, scheme.scale)
-        else:
-            return {"scales": scales}, flags
-    return {"scales": scales, "offsets": offsets}, flags | more
+    element, rule, wanted = scheme.element, scheme.rule, np.empty(low.size, np.float32)
+    offsets, more = np.empty(low.size, np.uint8), 0
+    if rule == "amax":
+        _by_peak(low, high, element.max, tensor_scale, wanted)
+    elif rule in ("floor", "ceil"):
+        ceiling = int(math.frexp(element.max)[0] * 2**24) - 2**23 if rule == "ceil" else 2**23
+        _by_exponent(low, high, element.emax, ceiling, scheme.scale.smallest_subnormal, wanted)
+    elif rule == "symmetric":
+        _by_further_extreme(low, high, 1 << (element.bits - 1), wanted)
+    elif rule == "minimum":
+        with np.errstate(over="ignore"):
+            wanted = (high - low) / element.max
+        offsets, more = _nearest(low, scheme.scale)
+    else:
+        _by_range_with_zero(low, high, element.max, wanted, offsets)
+    scales, flags = _nearest(wanted, scheme.scale)
+    if rule == "float_zero":
+        scale = decode_codes(scales, scheme.scale)
+        with np.errstate(all="ignore"):
+            offsets, more = _nearest(np.where((scale > 0) & (low < 0), -low / scale, 0), scheme.scale)
+    return {"scales": scales, "offsets": offsets} if scheme.offset_bits else {"scales": scales}, flags | more
 
 
 def read_scales(scheme: Scheme, scales: np.ndarray, offsets: np.ndarray | None = None) -> Scales:
