@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 from numba import types, uint64
+from numba.extending import intrinsic
 
 from .threads import jit, map_spans
-from .words import inlined, intrinsic
+from .words import inlined
 
 # %% ../../nbs/core/06_packing.ipynb #1f60e50d
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
