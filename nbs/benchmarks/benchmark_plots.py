@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import statistics
 from pathlib import Path
 
@@ -65,8 +66,10 @@ def plot(run: str, *names: str) -> None:
 def _plot_group(group: str, rows: list[dict]) -> plt.Figure:
     rated = len({row["unit"] for row in rows}) == 1 and rows[0]["unit"]
 
+    unit, per_second = ("ms", 1e3) if statistics.median(row["seconds"] for row in rows) > 5e-3 else ("µs", 1e6)
+
     def place(row: dict, seconds: float) -> float:
-        return row["work"] / seconds if rated else seconds * 1e6
+        return row["work"] / seconds if rated else seconds * per_second
 
     ax = styled_axes(height=1.05 + 0.165 * len(rows))
     ax.figure.set(figwidth=8.3)
@@ -87,7 +90,7 @@ def _plot_group(group: str, rows: list[dict]) -> plt.Figure:
             (drawn[name],) = ax.plot(x, y, ls="", **styles[name])
         places += xs
         ours = f"{xs[-1]:,.0f}" if xs[-1] >= 100 else f"{xs[-1]:.3g}"
-        peer = row["against"].replace("ONNX Runtime", "ORT") if row["against"] else ""
+        peer = re.sub(r"^\d.*", "the target", row["against"] or "").replace("ONNX Runtime", "ORT")
         note = f"{ours}   {times(row['ratio'])} {peer}" if peer else ours
         ax.text(
             1.01,
@@ -102,6 +105,6 @@ def _plot_group(group: str, rows: list[dict]) -> plt.Figure:
     ax.tick_params(labelsize=7.5)
     log_axis(ax, "x", min(places), max(places))
     ax.xaxis.set_inverted(not rated)
-    ax.set_xlabel(f"{group}, {rated or 'µs'} (faster to the right)", size=9)
+    ax.set_xlabel(f"{group}, {rated or unit} (faster to the right)", size=9)
     legend_above(ax, dict(sorted(drawn.items(), key=lambda item: not item[0].startswith("float_lab"))))
     return ax.figure

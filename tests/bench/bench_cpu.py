@@ -41,9 +41,9 @@ def casts():
 
     def cast_row(group, f, ours, peers):
         peers = {name: seconds(call, 0.1, 2) for name, call in peers.items()}
-        # Twice the fastest peer, or 85% of a copy where that is past a copy's rate.
+        # Twice the fastest peer, or 85% of a copy where that is less.
         goal = dict(against=min(peers, key=peers.get), target=2)
-        if min(peers.values()) / 2 < copy:
+        if min(peers.values()) / 2 < copy / 0.85:
             goal = dict(against="copy", target=0.85)
         row(group, f.name, ours, peers | {"copy": copy}, **goal)
 
