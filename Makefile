@@ -30,7 +30,7 @@ notebooks: tools
 pytest: tools
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
-test-slow: tools ## Run the tests and notebook cells that take minutes or download models
+test-slow: tools ## Run the exhaustive tests and those that download models; very long without a real GPU
 	$(BIN)/pytest -q -m slow
 	$(BIN)/nbdev-test --flags slow
 
