@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.format import Format
-from ..core.packing import pack, unsigned_dtype
+from ..core.format import Format, unsigned_dtype
+from ..core.packing import pack
 from ..core.rounding import INFINITE, NONZERO_IN, NONZERO_OUT, NOT_A_NUMBER, OVERFLOW, Rounder
 from ..core.threads import map_spans
 from ..core.values import decode_codes
@@ -221,9 +221,10 @@ def encoder_for(
 ) -> Encoder:
     "The encoder for a layout. Without `strict` it casts, and raises only for a NaN that has no code."
     fmt = layout.format
+    rounding = fmt.rounding if rounding is None else rounding
     if isinstance(fmt, Format):
-        return Encoder(layout, Rounder(fmt, "nearest_even" if rounding is None else rounding, saturate, seed), strict)
-    return BlockEncoder(layout, fmt, fmt.rounding if rounding is None else rounding, saturate, seed, strict, extremes)
+        return Encoder(layout, Rounder(fmt, rounding, saturate, seed), strict)
+    return BlockEncoder(layout, fmt, rounding, saturate, seed, strict, extremes)
 
 
 def encoder_reading(

@@ -57,8 +57,7 @@ class Extremes:
     def scan(self, read: Read, count: int) -> "Extremes":
         "Take the next `count` values from `read`, which counts them from 0."
         layout, scheme, start = self.layout, self.layout.format, self.seen
-        if start + count > layout.size:
-            raise ValueError(f"a tensor of shape {layout.shape} has {layout.size:,} values, not {start + count:,}")
+        layout.check_count(start + count)
         self.seen += count
         if not isinstance(scheme, Scheme):
             return self

@@ -51,6 +51,11 @@ class Layout:
         "Number of values."
         return math.prod(self.shape)
 
+    def check_count(self, count: int, finished: bool = False) -> None:
+        "Raise if a stream has brought more values than the tensor has, or has `finished` with fewer."
+        if count > self.size or (finished and count < self.size):
+            raise ValueError(f"a tensor of shape {self.shape} has {self.size:,} values, not {count:,}")
+
     @property
     def stored_shape(self) -> tuple[int, ...]:
         "The shape with the block axis moved last."

@@ -46,8 +46,7 @@ class SlabQuantizer:
         "Take the next values, of any shape and real type."
         values, layout, held, first = real_array(values), self.layout, self._held, self.seen
         seen, fresh = first + values.size, reader(values)
-        if seen > layout.size:
-            raise ValueError(f"a tensor of shape {layout.shape} has {layout.size:,} values, not {seen:,}")
+        layout.check_count(seen)
         if not values.size:
             return {}
 
@@ -67,8 +66,7 @@ class SlabQuantizer:
     def finish(self) -> dict[str, np.ndarray]:
         "The remaining bytes. Raises if values are missing, or if all of them became zero."
         layout = self.layout
-        if self.seen < layout.size:
-            raise ValueError(f"a tensor of shape {layout.shape} has {layout.size:,} values, not {self.seen:,}")
+        layout.check_count(self.seen, finished=True)
         check_flush(self._encoder.flags, layout.format)
         rest = self._waiting | {"tensor_scale": self._encoder.tensor_scale_code}
         return {part: pack(fields, layout.fields[part][1]) for part, fields in rest.items() if part in layout.fields}

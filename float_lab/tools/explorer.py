@@ -22,7 +22,7 @@ from ..formats.names import FORMATS, with_known_name
 from ..quant.cast import decode, encode, round_to
 from ..quant.lookup import get_format
 from ..quant.metrics import ErrorStats
-from .anatomy import neighbours, number_text
+from .anatomy import neighbours, number_text, parse_number
 from .display import bits_html, card_html, format_html
 from .plots_data import plot_histogram
 from .plots_format import plot_error
@@ -94,15 +94,10 @@ def _draw_neighbours(ax: Axes, x: float, f: Format) -> None:
     legend_above(ax)
 
 
-def _parse_number(text: str) -> float:
-    typed = text.strip().replace("−", "-")
-    try:
-        if "0x" in typed.lower():
-            return float.fromhex(typed)
-        numerator, slash, denominator = typed.partition("/")
-        return float(numerator) / float(denominator) if slash else float(typed)
-    except (ValueError, ArithmeticError):
-        raise ValueError(f"{text!r} is not a number: type one such as 0.1, -2e-5, 1/3, 0x1.8p3 or inf") from None
+def _typed_number(text: str) -> float:
+    if (x := parse_number(text)) is None:
+        raise ValueError(f"{text!r} is not a number: type one such as 0.1, -2e-5, 1/3, 0x1.8p3 or inf")
+    return x
 
 # %% ../../nbs/tools/06_explorer.ipynb #9cdfc013
 _LAYOUT = ("exponent_bits", "mantissa_bits", "bias", "specials", "signed", "subnormals")
@@ -178,7 +173,7 @@ class Explorer:
         try:
             f = self.format
             facts, known = format_html(f), f.name if f.name in FORMATS else known
-            x = _parse_number(self.controls["number"].value) if self._tensor is None else self._tensor
+            x = _typed_number(self.controls["number"].value) if self._tensor is None else self._tensor
             report = number_report(x, f, *options) if isinstance(x, float) else tensor_report(x, f, *options)
             self.picture.value, self.picture.layout.visibility = picture(x, f), "visible"
         except ValueError as error:
@@ -199,7 +194,7 @@ def explore(
     f = get_format(fmt)
     if not isinstance(f, Format):
         raise ValueError(f"explore reshapes unscaled formats, and {f} is a scheme: try plot_blocks or compare")
-    values = real_array(_parse_number(x) if isinstance(x, str) else x)
+    values = real_array(_typed_number(x) if isinstance(x, str) else x)
     if values.ndim == 0:
         return Explorer(float(values), f)
     if values.size <= _SAMPLE:
