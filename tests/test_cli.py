@@ -1,11 +1,13 @@
 """The `float-lab` command."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -118,19 +120,28 @@ def test_bad_arguments_give_one_line(lab, line, status, message):
     assert os.listdir() == ["m.safetensors"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_kill_in_mid_write_leaves_the_old_file(tmp_path, number):
+def is_writing(pid, folder):
+    "Whether a process has put data in a file of `folder` that has no name yet."
+    with contextlib.suppress(OSError):
+        links = Path(f"/proc/{pid}/fd").iterdir()
+        return any(os.readlink(link).startswith(f"{folder}/#") and link.stat().st_size for link in links)
+
+
+@pytest.mark.parametrize(
+    ("number", "name"), [(signal.SIGINT, "o.safetensors"), (signal.SIGTERM, "o.safetensors"), (signal.SIGKILL, "o.h5")]
+)
+def test_a_kill_in_mid_write_leaves_the_old_file_and_no_other(tmp_path, number, name):
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f4", (1 << 29,))[0] = 1  # sparse on disk
-    (out := tmp_path / "o.safetensors").write_bytes(b"old")
+    (out := tmp_path / name).write_bytes(b"old")
     arguments = ["convert", tmp_path / "x.npy", out, "-f", "e5m2", "--force"]
     allow_interrupt = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, preexec_fn=allow_interrupt) as child:
-        while child.poll() is None and not any(path.stat().st_size for path in tmp_path.glob("*.partial")):
+        while child.poll() is None and not is_writing(child.pid, tmp_path):
             time.sleep(0.01)
         child.send_signal(number)
         assert b"Traceback" not in child.stderr.read()
     assert child.returncode != 0 and out.read_bytes() == b"old"
-    assert number == signal.SIGKILL or len(os.listdir(tmp_path)) == 2
+    assert len(os.listdir(tmp_path)) == 2
 
 
 def test_a_terminal_gets_a_progress_bar(lab):

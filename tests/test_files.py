@@ -198,3 +198,22 @@ def test_an_open_file_shows_its_tensors_as_text(tmp_path):
     assert "&lt;i&gt;19" in html and "8 more" in html and "72 B" in html
     assert "closed" in repr(file) and file._repr_html_() is None
     assert "64 B" in fl.load(tmp_path / "m.h5")._repr_html_()
+
+
+@every_type
+@pytest.mark.parametrize("unnamed_files", [True, False])
+def test_data_is_on_the_disk_before_it_replaces_any(tmp_path, monkeypatch, suffix, unnamed_files):
+    if not unnamed_files:
+        monkeypatch.delattr(os, "O_TMPFILE")
+    fl.save(path := tmp_path / f"m{suffix}", {"x": [1]})
+    path.chmod(0o640)
+    flushed = set()
+    monkeypatch.setattr(os, "fsync", lambda fd: flushed.add(os.fstat(fd).st_ino))
+    fl.save(path, {"x": [2]}, overwrite=True)
+    assert flushed == {each.stat().st_ino for each in tmp_path.iterdir()}
+    assert fl.load(path)["x"] == 2 and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_hundreds_of_shards(tmp_path):
+    fl.save(tmp_path / "m.safetensors.index.json", {str(i): [i] for i in range(250)}, shard_size=1)
+    assert [int(x[0]) for x in fl.load(tmp_path).values()] == list(range(250))

@@ -191,17 +191,17 @@ def numpy_refusal(element: Any, size: int) -> str | None:
 
 
 def write_npy(path: Path, arrays: Mapping[str, np.ndarray | LazyArray], attrs: Mapping[str, Any]) -> None:
-    "Fill the file `path` with the only one of `arrays`."
+    "Fill the empty file `path` with the only one of `arrays`."
     if len(arrays) != 1 or attrs:
         raise ValueError(f"a .npy file holds one array and no attributes, not {len(arrays)} and {len(attrs)}: use .npz")
-    with path.open("wb") as file:
+    with path.open("r+b") as file:
         _write_array(file, *arrays.values())
 
 
 def write_npz(path: Path, arrays: Mapping[str, np.ndarray | LazyArray], attrs: Mapping[str, Any]) -> None:
-    "Fill the file `path` with `arrays`, uncompressed."
+    "Fill the empty file `path` with `arrays`, uncompressed."
     text = json.dumps(attrs_to_text(attrs)).encode()
-    with zipfile.ZipFile(path, "w") as archive:
+    with path.open("r+b") as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 _write_array(member, array)

@@ -90,7 +90,7 @@ def safetensors_refusal(element: Any, size: int) -> str | None:
 
 # %% ../../nbs/files/02_safetensors.ipynb #d020c04b
 def write_safetensors(path: Path, arrays: Mapping[str, np.ndarray | LazyArray], attrs: Mapping[str, Any]) -> None:
-    "Fill the file `path` with `arrays`, which `safetensors_refusal` has passed."
+    "Fill the empty file `path` with `arrays`, which `safetensors_refusal` has passed."
     if "__metadata__" in arrays:
         raise ValueError("safetensors reserves the name '__metadata__'")
     elements = {name: element_of(array) for name, array in arrays.items()}
@@ -104,7 +104,7 @@ def write_safetensors(path: Path, arrays: Mapping[str, np.ndarray | LazyArray], 
     text += b" " * (-len(text) % 8)
     if len(text) > HEADER_LIMIT:
         raise ValueError(f"the names and attributes take {len(text):,} bytes, and safetensors allows {HEADER_LIMIT:,}")
-    with path.open("wb", buffering=1 << 18) as file:
+    with path.open("r+b", buffering=1 << 18) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in order:
             file.writelines(byte_slabs(arrays[name]))

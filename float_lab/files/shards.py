@@ -8,15 +8,15 @@ __all__ = ['INDEX_SUFFIX', 'numbered_set', 'checkpoint_in', 'read_shards', 'read
 # %% ../../nbs/files/03_shards.ipynb #0ccd7dc5
 import json
 import re
-import secrets
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
-from ..core.atomic import replacing
+from ..core.atomic import flush_to_disk, replacing
 from .flat import Contents, Opener, OpenFile
 from .metadata import parse_object
 from .safetensors_file import HEADER_LIMIT, read_safetensors, write_safetensors
@@ -33,8 +33,8 @@ def numbered_set(path: Path) -> list[Path]:
     match = _NUMBERED.fullmatch(path.name)
     if not match:
         return [path]
-    stem, _, count, suffix = match.groups()
-    return [path.with_name(f"{stem}-{i:05d}-of-{count}{suffix}") for i in range(1, int(count) + 1)] or [path]
+    stem, _, total, suffix = match.groups()
+    return [path.with_name(f"{stem}-{i:05d}-of-{total}{suffix}") for i in range(1, int(total) + 1)] or [path]
 
 
 def checkpoint_in(folder: Path) -> list[Path]:
@@ -96,21 +96,31 @@ def write_shards(
     groups = _split(arrays, limit)
     stem = index.name[: -len(INDEX_SUFFIX)]
     old = _own_shards(index, stem)
-    paths = numbered_set(index.with_name(f"{stem}-00001-of-{len(groups):05d}.safetensors"))
-    if any(path.exists() for path in paths):
-        paths = numbered_set(index.with_name(f"{stem}.{secrets.token_hex(3)}-00001-of-{len(groups):05d}.safetensors"))
+    stems = (f"{stem}.{i:06x}" if i else stem for i in count())
+    sets = (numbered_set(index.with_name(f"{each}-00001-of-{len(groups):05d}.safetensors")) for each in stems)
+    paths = next(paths for paths in sets if not any(path.exists() for path in paths))
     places = {name: path.name for path, group in zip(paths, groups, strict=True) for name in group}
     with ExitStack() as undo:
-        with replacing(index, overwrite) as new_index:
-            for path, group in zip(paths, groups, strict=True):
-                with replacing(path) as new_shard:
-                    write_safetensors(new_shard, group, attrs)
-                undo.callback(path.unlink)
+        with replacing(index, overwrite) as new_index, ExitStack() as unnamed:
+            for i, (path, group) in enumerate(zip(paths, groups, strict=True), 1):
+                new_shard = unnamed.enter_context(_shard(path, undo))
+                write_safetensors(new_shard, group, attrs)
+                if old:
+                    flush_to_disk(new_shard)
+                if i % 200 == 0:  # each is an open file, and a process may have few of those
+                    unnamed.close()
             metadata = {"total_size": sum(array.nbytes for array in arrays.values())}
             new_index.write_text(json.dumps({"metadata": metadata, "weight_map": places}, indent=2))
         undo.pop_all()
     for path in old - set(paths):
         path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _shard(path: Path, undo: ExitStack) -> Iterator[Path]:
+    with replacing(path) as new:
+        yield new
+    undo.callback(path.unlink)
 
 
 def _split(arrays: Mapping[str, Any], limit: int) -> list[dict[str, Any]]:

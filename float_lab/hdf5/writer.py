@@ -244,7 +244,7 @@ class Writer(GroupWriter):
         filters = Filters(gzip, shuffle, checksum, nbit)
         with ExitStack() as stack:
             self.file, self.disk = stack.enter_context(new_file(path, overwrite))
-            super().__init__(self.file, filters, folder=os.path.dirname(self.disk.name))
+            super().__init__(self.file, filters, folder=os.path.dirname(os.path.realpath(self.disk.name)))
             for key, value in (attrs or {}).items():
                 _set_attribute(self.file, key, value)
             self._stack = stack.pop_all()
