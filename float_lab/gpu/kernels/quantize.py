@@ -17,8 +17,9 @@ from ...core.arrays import real_array
 from ...core.format import Format, choice
 from ...core.rounding import NONZERO_IN, NONZERO_OUT, ROUNDINGS, seed_key
 from ..decoding import require_float32
+from ..division import divide, groups_for
 from .extremes import block_spans, input_windows, tensor_scale
-from .packing import divide, groups_for, needs_signs, packing_kernel
+from .packing import needs_signs, packing_kernel
 from ..pool import Buffer
 from ..runtime import device
 from ..scaling import DOUBT
@@ -45,7 +46,7 @@ def _pack(
             clear(parts[part])
     if isinstance(fmt, Scheme) and fmt.tensor_scale:
         parts["tensor_scale"] = tensor_scale(values, fmt)
-    spans = block_spans(values, layout, needs_signs(fmt)) if division.extremes == "pass" else None
+    spans = block_spans(values, layout, needs_signs(fmt)) if isinstance(fmt, Scheme) and not division.team else None
 
     for section, binding, params in input_windows(values, layout, length):
         reads, writes = [binding], section.bind(layout, parts)
@@ -55,7 +56,7 @@ def _pack(
             reads.append(writes.pop())
         start = (section.start % 2**32, section.start >> 32)
         groups, share = groups_for(division, layout, section)
-        kernel(groups, [*reads, *writes, status], (*params, share, *start, *key, 0))
+        kernel(groups, [*reads, *writes, status], (*params, *share, *start, *key, 0))
     return parts, status
 
 # %% ../../../nbs/gpu/kernels/13_quantize.ipynb #5c33cc94
