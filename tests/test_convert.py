@@ -50,6 +50,42 @@ def test_bits_error_and_size_in_every_format(model, out, fmt):
         assert isinstance(fmt, fl.Scheme) or same(stored[...], expected)
 
 
+@pytest.mark.parametrize("fmt", [f for f in fl.list_formats() if isinstance(f, fl.Scheme)] + ["e5m7", "e3m2"], ids=str)
+def test_tensors_that_are_rounded_together_get_the_bits_that_they_get_alone(tmp_path, out, fmt):
+    kinds = [((8, 64), "f4"), ((8, 40), "f2"), ((3, 5), "f4"), ((8, 4, 3, 3), "f8"), ((160, 128), "f4")]
+    tensors = {
+        f"{shape} {i}": (normal(*shape, seed=i) * size).astype(dtype)
+        for shape, dtype in kinds
+        for i, size in enumerate([1, 0, 0.2, 4])
+    }
+    save_file(tensors, tmp_path / "m.safetensors")
+    for how in ({}, {"rounding": "stochastic", "seed": 5}):
+        report = fl.convert(tmp_path / "m.safetensors", out, fmt, overwrite=True, **how)
+        for name, loaded in fl.load(out).items():
+            x, expected = tensors[name], fl.quantize(tensors[name], fmt, **how)
+            assert same(loaded, expected)
+            assert report[name].stats.max_error == np.abs(np.asarray(expected, np.float64) - x).max()
+
+
+@pytest.mark.parametrize("shape", [(8,), (20_000,)])
+@pytest.mark.parametrize("value, message", [(1e6, "overflows"), (1e-9, "would become zero")])
+def test_one_bad_tensor_among_many_is_named(tmp_path, out, shape, value, message):
+    fl.save(tmp_path / "m.npz", {str(i): np.full(shape, value if i == 3 else 1.0) for i in range(6)})
+    with pytest.raises(ValueError, match=f"tensor '3'.*{message}"):
+        fl.convert(tmp_path / "m.npz", out, "e4m3", only=list("012345"))
+
+
+def test_several_batches_written_out_of_turn(tmp_path):
+    x = normal(1500, 1000)
+    tensors = {str(i): np.clip(x.round(), -3, 3) if i % 2 else x + i for i in range(5)}  # the wide ones go first
+    save_file(tensors, tmp_path / "m.safetensors")
+    report = fl.convert(tmp_path / "m.safetensors", tmp_path / "o.safetensors", ["e2m1", "fp16"], max_error=0.001)
+    assert [change.after for change in report] == ["fp16", "e2m1fn"] * 2 + ["fp16"]
+    for name, loaded in fl.load(tmp_path / "o.safetensors").items():
+        assert same(np.asarray(loaded, np.float16), tensors[name].astype(np.float16))
+        assert report[name].stats.count == x.size
+
+
 @pytest.mark.parametrize("kind", ["npy", "npz", "h5", "safetensors", "folder", "gguf"])
 @pytest.mark.parametrize("suffix", [".h5", ".safetensors", ".safetensors.index.json", ".npz"])
 def test_every_source_to_every_target(tmp_path, kind, suffix):
@@ -150,6 +186,7 @@ def test_the_way_back_is_exact(tmp_path, suffix, read, fmt):
 def test_max_error_picks_what_a_search_of_all_formats_does(tmp_path, suffix, bound):
     late = np.r_[np.ones(20_000), normal(480) * 1000].reshape(-1, 64)
     tensors = {"normal": normal(300, 64), "late": late.astype(np.float32), "halves": normal(8, 64).round() / 2}
+    tensors |= {f"power {i}": normal(8, 64) ** i for i in (1, 2, 5)}  # tried as one stack
     fl.save(tmp_path / "m.npz", tensors)
     report = fl.convert(tmp_path / "m.npz", tmp_path / f"out{suffix}", max_error=bound)
     loaded = fl.load(tmp_path / f"out{suffix}")

@@ -19,16 +19,19 @@ Box = tuple[slice, ...]
 # %% ../../nbs/core/11_ranges.ipynb #88f63b32
 def read_into(fd: int, offset: int, out: np.ndarray) -> np.ndarray:
     "Fill the uint8 array `out` from the open file `fd`, starting at `offset`."
-
-    def read(start: int, stop: int) -> None:
-        while start < stop:
-            count = os.preadv(fd, [out[start:stop].data], offset + start)
-            if not count:
-                raise ValueError(f"the file is truncated: it ends before byte {offset + stop:,}")
-            start += count
-
-    map_spans(read, out.size, 1 << 22)
+    if out.size > _SPAN:
+        map_spans(lambda a, b: read_into(fd, offset + a, out[a:b]), out.size, _SPAN)
+        return out
+    done = 0
+    while done < out.size:
+        count = os.preadv(fd, [out[done:] if done else out], offset + done)  # type: ignore[list-item]
+        if not count:
+            raise ValueError(f"the file is truncated: it ends before byte {offset + out.size:,}")
+        done += count
     return out
+
+
+_SPAN = 1 << 22
 
 # %% ../../nbs/core/11_ranges.ipynb #7a94855d
 def flat_boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:

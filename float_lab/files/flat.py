@@ -4,15 +4,15 @@
 
 # %% auto #0
 __all__ = ['Opener', 'Element', 'OpenFile', 'Contents', 'element_bits', 'checked_shape', 'FlatArray', 'flat_array', 'stored_size',
-           'type_name', 'element_of', 'element_for', 'byte_slabs', 'memory_slabs']
+           'type_name', 'dtype_name', 'element_of', 'element_for', 'byte_slabs', 'memory_slabs']
 
 # %% ../../nbs/files/00_flat.ipynb #9cf3c8a9
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -39,14 +39,11 @@ class OpenFile:
         if stamp not in (None, self._stamp):
             raise ValueError(f"{path} has changed since it was opened")
 
-    def read(self, name: str, offset: int, start: int, stop: int) -> np.ndarray:
-        "Bytes `start` to `stop` of the tensor `name`, which begins at `offset`."
-        try:
-            if not self.close.alive:
-                raise ValueError("the file is closed")
-            return read_into(self._fd, offset + start, np.empty(stop - start, np.uint8))
-        except ValueError as error:
-            raise ValueError(f"{self.source}: tensor {name!r}: {error}") from None
+    def read(self, offset: int, nbytes: int) -> np.ndarray:
+        "`nbytes` bytes from `offset` on."
+        if not self.close.alive:
+            raise ValueError("the file is closed")
+        return read_into(self._fd, offset, np.empty(nbytes, np.uint8))
 
     def span(self, name: str, offset: int, nbytes: int) -> ByteRanges:
         "The bytes of the tensor `name`, which must lie inside the file."
@@ -54,7 +51,7 @@ class OpenFile:
             raise ValueError(
                 f"tensor {name!r} ends at byte {offset + nbytes:,} of {self.size:,}: the file is truncated or damaged"
             )
-        return ByteRanges(nbytes, partial(self.read, name, offset))
+        return _Span(self, name, offset, nbytes)
 
     def stream(self) -> BinaryIO:
         "The file as a buffered stream, for reading its header."
@@ -66,6 +63,19 @@ class OpenFile:
         return OpenFile, (self.path, self._stamp)
 
 # %% ../../nbs/files/00_flat.ipynb #c131f87e
+class _Span(ByteRanges):
+    "One tensor's bytes, as a single object: with thousands of tensors, closures keep the garbage collector busy."
+
+    def __init__(self, file: OpenFile, name: str, offset: int, nbytes: int) -> None:
+        self._file, self._name, self._offset, self.nbytes = file, name, offset, nbytes
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        try:
+            return self._file.read(self._offset + start, stop - start)
+        except ValueError as error:
+            raise ValueError(f"{self._file.source}: tensor {self._name!r}: {error}") from None
+
+
 @dataclass
 class Contents:
     "What a reader finds in a file."
@@ -102,19 +112,25 @@ class FlatArray(LazyArray):
     "Values of a NumPy type, one after another in C order."
 
     def __init__(self, data: ByteRanges, shape: tuple[int, ...], stored: np.dtype, name: str, source: str) -> None:
-        super().__init__(shape, stored if stored.isnative else stored.newbyteorder("="), name=name, source=source)
+        super().__init__(shape, stored if stored.isnative else stored.newbyteorder("="), None, None, name, source)
         self._data, self._stored = data, stored
 
     def read(self, start: int, stop: int) -> np.ndarray:
+        return self._values(start, stop, stop - start)
+
+    def load(self) -> np.ndarray:
+        return self._values(0, self.size, self.shape)
+
+    def _values(self, start: int, stop: int, shape: Any) -> np.ndarray:
         width = self._stored.itemsize
-        values = np.ndarray(stop - start, self._stored, self._data.read(start * width, stop * width))
-        return values.astype(self.dtype, copy=False)
+        values = np.ndarray(shape, self._stored, self._data.read(start * width, stop * width))
+        return values if self._stored is self.dtype else values.astype(self.dtype)
 
 
 def flat_array(data: ByteRanges, shape: tuple[int, ...], element: Element, name: str, source: str) -> LazyArray:
     "The array whose values or densely packed codes are `data`."
     if isinstance(element, Format):
-        return LazyArray(shape, element.value_dtype, Layout(shape, element), {"codes": data}, name, source)
+        return LazyArray(shape, element.value_dtype, Layout.of(shape, element), {"codes": data}, name, source)
     return FlatArray(data, shape, element, name, source)
 
 
@@ -126,17 +142,25 @@ def stored_size(array: LazyArray) -> int:
 def type_name(array: Any) -> str:
     "The format, scheme or NumPy type in which an array, lazy or not, is stored."
     packed = getattr(array, "stored_as", None) or getattr(array, "format", None)
-    return str(packed or _FLOAT_NAMES.get(array.dtype, array.dtype))
+    return str(packed) if packed else dtype_name(array.dtype)
 
 
-_FLOAT_NAMES = {np.dtype(f"f{size}"): f"fp{8 * size}" for size in (2, 4, 8)}
+@lru_cache(maxsize=64)
+def dtype_name(dtype: np.dtype) -> str:
+    "The name of a NumPy type, with floats named as formats are."
+    return f"fp{8 * dtype.itemsize}" if dtype in ("f2", "f4", "f8") else str(dtype)
 
 # %% ../../nbs/files/00_flat.ipynb #435df7af
 def element_of(array: np.ndarray | LazyArray) -> Any:
     "The little-endian NumPy type of `array` if it has one, or else its format or scheme."
     if isinstance(array, LazyArray) and array.layout:
         return element_for(array.layout.format)
-    return array.dtype if array.dtype.hasobject else array.dtype.newbyteorder("<")
+    return _little_endian(array.dtype)
+
+
+@lru_cache(maxsize=64)
+def _little_endian(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.hasobject else dtype.newbyteorder("<")
 
 
 def element_for(fmt: Format | Scheme) -> Any:
@@ -147,13 +171,19 @@ def element_for(fmt: Format | Scheme) -> Any:
 _NUMPY_FLOATS: dict[Format | Scheme, np.dtype] = {fp16: np.dtype("<f2"), fp32: np.dtype("<f4")}
 
 
-def byte_slabs(array: np.ndarray | LazyArray) -> Iterator[memoryview]:
-    "The values or codes of an unscaled `array`, in C order, as little-endian bytes."
-    if isinstance(array, LazyArray) and array.layout:
-        yield from (parts["codes"].data for parts in array.packed_slabs() if "codes" in parts)
-        return
-    for values in array.slabs() if isinstance(array, LazyArray) else memory_slabs(array):
-        yield np.ascontiguousarray(values, values.dtype.newbyteorder("<")).view(np.uint8).data
+def byte_slabs(array: np.ndarray | LazyArray) -> Iterable[Any]:
+    "The values or codes of an unscaled `array`, in C order, as buffers of little-endian bytes."
+    if isinstance(array, LazyArray):
+        if array.layout:
+            return (parts["codes"] for parts in array.packed_slabs() if "codes" in parts)
+        return map(_as_bytes, array.slabs())
+    if array.size <= SLAB and array.flags.c_contiguous and array.dtype.kind in "biuf":
+        return (array.astype(_little_endian(array.dtype), copy=False),)
+    return map(_as_bytes, memory_slabs(array))
+
+
+def _as_bytes(values: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(values, _little_endian(values.dtype)).view(np.uint8)
 
 
 def memory_slabs(array: np.ndarray, size: int = SLAB) -> Iterator[np.ndarray]:

@@ -8,7 +8,9 @@ __all__ = ['ELEMENTS', 'HEADER_LIMIT', 'read_safetensors', 'safetensors_refusal'
 # %% ../../nbs/files/02_safetensors.ipynb #26c7e500
 import json
 import math
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -48,17 +50,17 @@ def read_safetensors(file: OpenFile) -> Contents:
             raise ValueError(f"its header claims {length:,} of {file.size:,} bytes: the file is truncated or damaged")
         header = parse_object(stream.read(length), "the header")
     contents = Contents(attrs=attrs_from_text(header.pop("__metadata__", None) or {}))
-    spans = []
-    for name, entry in header.items():
-        shape, element, start, stop = _checked_entry(name, entry)
-        contents.add(flat_array(file.span(name, 8 + length + start, stop - start), shape, element, name, file.source))
+    spans, first = [], 8 + length
+    for name in list(header):
+        shape, element, start, stop = _checked_entry(name, header.pop(name))
+        contents.add(flat_array(file.span(name, first + start, stop - start), shape, element, name, file.source))
         spans.append((start, stop, name))
     end = 0
     for start, stop, name in sorted(spans):
         if start != end:
             raise ValueError(f"tensor {name!r} starts at offset {start:,}, and the one before it ends at {end:,}")
         end = stop
-    if spare := file.size - 8 - length - end:
+    if spare := file.size - first - end:
         raise ValueError(f"its last {spare:,} bytes belong to no tensor")
     return contents
 
@@ -68,13 +70,20 @@ def _checked_entry(name: str, entry: Any) -> tuple[tuple[int, ...], Element, int
         tag, shape, (start, stop) = str(entry["dtype"]), entry["shape"], entry["data_offsets"]
     except (TypeError, KeyError, ValueError):
         raise ValueError(f"tensor {name!r} lacks its dtype, its shape or its two data_offsets") from None
-    if tag not in ELEMENTS:
-        raise ValueError(f"tensor {name!r} has the unknown dtype {tag!r:.40}")
-    shape, element = checked_shape(name, shape), ELEMENTS[tag]
-    bits = math.prod(shape) * element_bits(element)
+    try:
+        shape, element, bits = _checked_type(tag, *(shape if type(shape) is list else [None]))
+    except (ValueError, TypeError, KeyError):
+        checked_shape(name, shape)  # says so if the shape is at fault
+        raise ValueError(f"tensor {name!r} has the unknown dtype {tag!r:.40}") from None
     if type(start) is not int or type(stop) is not int or start < 0 or bits != 8 * (stop - start):
         raise ValueError(f"tensor {name!r} is {tag} of shape {shape}, which does not fit offsets {start} to {stop}")
     return shape, element, start, stop
+
+
+@lru_cache(maxsize=256, typed=True)  # the tensors of a checkpoint share a few shapes
+def _checked_type(tag: str, *lengths: Any) -> tuple[tuple[int, ...], Element, int]:
+    shape, element = checked_shape("", lengths), ELEMENTS[tag]
+    return shape, element, math.prod(shape) * element_bits(element)
 
 # %% ../../nbs/files/02_safetensors.ipynb #4390c145
 _TAGS = {element: tag for tag, element in ELEMENTS.items()}
@@ -93,18 +102,29 @@ def write_safetensors(path: Path, arrays: Mapping[str, np.ndarray | LazyArray], 
     "Fill the empty file `path` with `arrays`, which `safetensors_refusal` has passed."
     if "__metadata__" in arrays:
         raise ValueError("safetensors reserves the name '__metadata__'")
-    elements = {name: element_of(array) for name, array in arrays.items()}
-    order = sorted(arrays, key=lambda name: -element_bits(elements[name]))
-    header: dict[str, Any] = ({"__metadata__": attrs_to_text(attrs)} if attrs else {}) | dict.fromkeys(arrays)
-    end = 0
-    for name in order:
-        start, end = end, end + arrays[name].nbytes
-        header[name] = {"dtype": _TAGS[elements[name]], "shape": arrays[name].shape, "data_offsets": (start, end)}
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    groups: defaultdict[Any, list[str]] = defaultdict(list)
+    for name, array in arrays.items():
+        groups[element_of(array)].append(name)
+    entries, order, end = dict.fromkeys(arrays, ""), [], 0
+    for element in sorted(groups, key=element_bits, reverse=True):
+        tag = _TAGS[element]
+        for name in groups[element]:
+            array = arrays[name]
+            start, end = end, end + array.nbytes
+            entries[name] = (
+                f'{_json(name)}:{{"dtype":"{tag}","shape":{_list(array.shape)},"data_offsets":[{start},{end}]}}'
+            )
+            order.append(array)
+    metadata = [f'"__metadata__":{_json(attrs_to_text(attrs))}'] if attrs else []
+    text = ("{" + ",".join([*metadata, *entries.values()]) + "}").encode()
     text += b" " * (-len(text) % 8)
     if len(text) > HEADER_LIMIT:
         raise ValueError(f"the names and attributes take {len(text):,} bytes, and safetensors allows {HEADER_LIMIT:,}")
     with path.open("r+b", buffering=1 << 18) as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name in order:
-            file.writelines(byte_slabs(arrays[name]))
+        for array in order:
+            file.writelines(byte_slabs(array))
+
+
+_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+_list = lru_cache(maxsize=256)(_json)

@@ -124,17 +124,17 @@ def _flattened(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             raise TypeError(f"a tensor's name is a string, not {name!r}")
         if "\0" in name:
             raise ValueError(f"a tensor's name cannot hold a null character, as {name!r} does")
-        if isinstance(value, Mapping):
+        if type(value) is not np.ndarray and isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{name}/")
         else:
             yield prefix + name, value
 
 
 def _storable(value: Any, kind: FileType) -> np.ndarray | LazyArray:
-    array = storable(value)
+    array = value if isinstance(value, LazyArray) else storable(value)
     if isinstance(array, Quantized):
         return LazyArray(array.shape, array.layout.value_dtype, array.layout, array.parts)
-    if kind in (NPZ, NPY) and array.dtype == object:  # HDF5's strings need no pickle
+    if array.dtype.kind == "O" and kind in (NPZ, NPY):  # HDF5's strings need no pickle
         objects = np.asarray(array)
         return objects.astype(str) if all(isinstance(item, str) for item in objects.flat) else objects
     return array

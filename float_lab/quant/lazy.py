@@ -8,7 +8,6 @@ __all__ = ['SLAB', 'UNBACKED_LIMIT', 'ByteRanges', 'LazyArray', 'check_claims']
 # %% ../../nbs/quant/30_lazy.ipynb #bfc27920
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -25,16 +24,16 @@ from .scheme import Scheme
 
 SLAB = 1 << 22  # values that a stream holds at a time
 UNBACKED_LIMIT = 1 << 28  # bytes of an array that a file may claim without storing them
+_NO_PARTS: dict[str, Any] = {}
 _BAND = 1 << 27  # bytes that a stream may read at a time
 _READ_COST = 1 << 14  # a read costs about as much as decoding this many values
 
 # %% ../../nbs/quant/30_lazy.ipynb #2731666d
-@dataclass(frozen=True)
 class ByteRanges:
     "Bytes that are fetched when sliced: `read(start, stop)` gives them as a uint8 array."
 
-    nbytes: int
-    read: Callable[[int, int], np.ndarray]
+    def __init__(self, nbytes: int, read: Callable[[int, int], np.ndarray]) -> None:
+        self.nbytes, self.read = nbytes, read
 
     def __len__(self) -> int:
         return self.nbytes
@@ -57,7 +56,7 @@ class LazyArray:
         source: str = "",  # the file, for messages
     ) -> None:
         self.shape, self.dtype, self.layout = tuple(shape), np.dtype(dtype), layout
-        self._parts, self.name, self.source = parts or {}, name, source
+        self._parts, self.name, self.source = parts or _NO_PARTS, name, source
         self.size, self.ndim = math.prod(self.shape), len(self.shape)
 
     @property
@@ -101,11 +100,15 @@ class LazyArray:
         check_claims([self])
         if self.layout is None:
             return self.read(0, self.size).reshape(self.shape)
-        return Quantized(self.layout, {part: self.parts[part][0:n] for part, n in self.layout.part_nbytes.items()})
+        parts = self.parts
+        return Quantized(self.layout, {part: parts[part][0:n] for part, n in self.layout.part_nbytes.items()})
 
     def slabs(self, size: int = SLAB) -> Iterator[np.ndarray]:
         "All values in C order, as flat arrays of at most `size` values."
         check_claims([self])
+        if 0 < self.size <= size and self._moved_axis is None:
+            yield self.read(0, self.size)
+            return
         # Compressed tiles are read a band at a time, or in as large a part of one as memory allows.
         most = _BAND // max(self.dtype.itemsize, 1)
         unit = next((unit for unit in (self.grain, *self._steps) if 0 < unit <= most), 1)
@@ -219,8 +222,7 @@ def _cut(values: np.ndarray, cuts: list[Any]) -> np.ndarray:
 def check_claims(arrays: Iterable[LazyArray]) -> None:
     "Refuse arrays that together are far larger than what their file stores."
     claims = [array for array in arrays if array.unbacked]
-    total = sum(array.unbacked for array in claims)
-    if total > UNBACKED_LIMIT:
+    if claims and (total := sum(array.unbacked for array in claims)) > UNBACKED_LIMIT:
         worst = max(claims, key=lambda array: array.unbacked)
         raise ValueError(
             f"{worst.source}: tensor {worst.name!r} claims the shape {worst.shape}, and the file lacks {total:,} bytes "
