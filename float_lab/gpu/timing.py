@@ -16,7 +16,7 @@ from typing import Any
 from .runtime import ARENA, MAX_PARAMS, device
 
 # %% ../../nbs/gpu/14_timing.ipynb #23d04aa3
-CHAIN_SECONDS = 0.1  # hides the start and the end of a chain, which can take 2 ms
+CHAIN_SECONDS = 0.06
 Call = Callable[..., Any]
 Inputs = Sequence[Sequence[Any]]
 
@@ -34,11 +34,13 @@ def chain_median(clock: Call, call: Call, inputs: Inputs, repeats: int, longest:
             for args in islice(cycle(inputs), count):
                 call(*args)
 
-        return clock(calls) / count
+        return clock(calls)
 
     run(len(inputs))
-    count = max(len(inputs), min(longest, int(CHAIN_SECONDS / run(max(len(inputs), 4)))))
-    return statistics.median(run(count) for _ in range(repeats))
+    least = max(len(inputs), 4)
+    count = max(least, min(longest, int(CHAIN_SECONDS * least / run(least))))
+    long, short = map(statistics.median, zip(*((run(count), run(count // 4)) for _ in range(repeats)), strict=True))
+    return max((long - short) / (count - count // 4), long / count / 2)  # noise must not make a call look free
 
 
 def _on_the_wall(calls: Call) -> float:
