@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.format import choice
 from .resample import filter_axis, resample
 from .taps import INDEX_RULES, Taps, antialias_taps, in_stages, interpolation_taps, nearest_taps
 from ..runtime import device
@@ -47,11 +48,7 @@ def _plan(old: Shape, new: Shape, mode: str, index_rule: str, align_corners: boo
     return None if only_filtered else fused, filters
 
 
-def _check(old: Shape, new: Shape, mode: str, index_rule: str, smoothed: bool) -> None:
-    if mode not in MODES:
-        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
-    if index_rule not in INDEX_RULES:
-        raise ValueError(f"index_rule must be one of {', '.join(INDEX_RULES)}, not {index_rule!r}")
+def _check(old: Shape, new: Shape, mode: str, smoothed: bool) -> None:
     if smoothed and mode == "nearest":
         raise ValueError("align_corners and antialias need mode='bilinear' or mode='bicubic'")
     if len(new) > len(old):
@@ -74,9 +71,9 @@ def upscale(
 ) -> Tensor:
     "Resize `x`, up or down along each axis."
     x, shape = operand(x), as_shape(shape)
-    mode, index_rule = str(mode).strip().lower(), str(index_rule).strip().lower()
+    mode, index_rule = choice("mode", mode, MODES), choice("index_rule", index_rule, INDEX_RULES)
     shape = (*x.shape[: max(x.ndim - len(shape), 0)], *shape)
-    _check(x.shape, shape, mode, index_rule, align_corners or antialias)
+    _check(x.shape, shape, mode, align_corners or antialias)
     if 0 in shape or 4 * math.prod(shape) > device().max_buffer:
         return Tensor.empty(shape)  # this refuses a huge shape before any table is made for it
     padding = (1,) * (4 - x.ndim)
