@@ -181,3 +181,14 @@ def test_f16_to_f32_of_torch_weights():
     assert gpu.f16_to_f32(weights).tolist() == [-2, 0.5]
     with pytest.raises(TypeError, match="bfloat16"):
         gpu.f16_to_f32(weights.bfloat16())
+
+
+@pytest.mark.parametrize("name, axis", [("tf32", None), ("int4_asym", None), ("nvfp4", 0), ("fp8_row", None)])
+def test_a_slice_decodes_only_what_it_reaches(small_bindings, name, axis):
+    q = fl.quantize(np.random.default_rng(0).standard_normal((301, 3, 101)), name, axis=axis)
+    w, values = gpu.tensor(q), q.dequantize()
+    for index in np.s_[0, -1, 200:, 250:3:-7, ..., 5:5, (7, 1, 9), (None, slice(100, 290), 2, slice(None, None, -1))]:
+        assert w[index].numpy().tobytes() == values[index].tobytes() and w[index].shape == values[index].shape
+    assert (w[200] if axis is None else w[:, 2, 50]).buffer.nbytes < values.nbytes / 30
+    with pytest.raises(IndexError, match="out of bounds"):
+        w[301]

@@ -19,8 +19,8 @@ from .loader import Loader
 from .pool import Binding
 from .runner import Kernel
 from .runtime import device
-from .strides import as_shape, dense_strides
-from .tensors import PackedTensor, Tensor, operand, still_packed, tensor
+from .strides import as_shape
+from .tensors import PackedTensor, Tensor, operand, still_packed, stored_strides, tensor
 from .transfer import clear, inspect
 
 # %% ../../nbs/gpu/12_custom.ipynb #2e512bec
@@ -67,9 +67,7 @@ def _pass(value: Any) -> tuple[Any, list[Binding], list[Any]]:
         t = operand(t)
         binding, offset = t.window()
         return (t.ndim, None), [binding], [offset, *t.shape, *t.strides]
-    layout, strides = t.layout, list(dense_strides(t.layout.stored_shape))
-    if layout.axis is not None:
-        strides.insert(layout.axis, strides.pop())
+    layout, strides = t.layout, stored_strides(t.layout)
     blocks = [max(layout.row_length, 1), layout.block, layout.blocks_per_row]
     return (t.ndim, t.format), [t.parts[part] for part in layout.fields], [0, *t.shape, *strides, *blocks]
 

@@ -97,6 +97,7 @@ def section(layout: Layout, start: int, stop: int) -> Section:
 
 
 @lru_cache(maxsize=1024)
-def sections(layout: Layout, length: int) -> list[Section]:
-    "The sections of `length` values that cover a tensor."
-    return [section(layout, start, min(start + length, layout.size)) for start in range(0, layout.size, length)]
+def sections(layout: Layout, length: int, start: int = 0, stop: int | None = None) -> list[Section]:
+    "The sections of `length` values that cover a tensor, or its values from `start` to `stop`."
+    stop = layout.size if stop is None else stop
+    return [section(layout, first, min(first + length, stop)) for first in range(start, stop, length)]

@@ -7,7 +7,7 @@ __all__ = ['THREADS', 'TILE', 'Walk', 'View', 'apply']
 
 # %% ../../../nbs/gpu/kernels/00_elementwise.ipynb #16756914
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ import numpy as np
 from ..runner import Kernel
 from ..runtime import device
 from ..strides import Shape, broadcast, dense_strides, merge_axes
-from ..tensors import Tensor, pieces, tensor
+from ..tensors import Tensor, tensor
 
 # %% ../../../nbs/gpu/kernels/00_elementwise.ipynb #cc32916c
 THREADS = 256
@@ -161,9 +161,27 @@ def _result(expression: str, scalars: tuple[str, ...], views: tuple[View, ...], 
     return shape, nbytes, _plan(expression, scalars, (*views, out), True) if 0 < nbytes <= limit else None
 
 
+def _pieces(*views: Tensor) -> Iterator[tuple[slice, ...]]:
+    "Indices that cut tensors of one shape into parts, such that each tensor's part fits in a binding."
+    if all(view.fits for view in views):
+        yield ()
+        return
+    waiting = [[range(length) for length in views[0].shape]]
+    while waiting:
+        ranges = waiting.pop()
+        index = tuple(slice(r.start, r.stop) for r in ranges)
+        large = next((view for view in views if not view[index].fits), None)
+        if large is None:
+            yield index
+            continue
+        axis = int(np.argmax([(len(r) - 1) * abs(stride) for r, stride in zip(ranges, large.strides, strict=True)]))
+        half = 1 << (len(ranges[axis]) - 1).bit_length() - 1  # a power of two keeps vectors aligned
+        waiting += [[*ranges[:axis], part, *ranges[axis + 1 :]] for part in (ranges[axis][half:], ranges[axis][:half])]
+
+
 def _fill(expression: str, scalars: dict[str, Any], arrays: dict[str, Tensor]) -> None:
     "The general case: the last of `arrays` is the output, and any of them may be past the binding limit."
-    for index in pieces(*arrays.values()):
+    for index in _pieces(*arrays.values()):
         parts = [t[index] if index else t for t in arrays.values()]
         bindings, offsets = zip(*(part.window() for part in parts), strict=True)
         views = tuple(View(n, t.shape, t.strides, at) for n, t, at in zip(arrays, parts, offsets, strict=True))
