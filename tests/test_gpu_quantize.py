@@ -1,5 +1,7 @@
 """gpu.quantize gives the bits and the errors of fl.quantize."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ from gpu_formats import ODD_FORMATS, ODD_SCHEMES, random_formats, some
 import float_lab as fl
 from float_lab import gpu
 from float_lab.core.rounding import ROUNDINGS
+from float_lab.gpu import runtime
+from float_lab.gpu.runtime import choose_adapter, request_device
 from float_lab.quant.lookup import SCHEMES
 
 FORMATS = [f for f in fl.list_formats() if isinstance(f, fl.Format)]
@@ -203,3 +207,50 @@ def test_bad_arguments():
 @pytest.mark.parametrize("fmt", ["tf32", "e7m23", "tf32_block64"])
 def test_wide_odd_codes_fit_the_default_workgroup_memory(small_bindings, fmt):
     assert_same(np.random.default_rng(0).normal(size=(70, 192)).astype(np.float32), fmt)
+
+
+@pytest.mark.parametrize(
+    "fmt", some(["mxfp4", "mxfp6_e2m3", "fp8_row", "nvfp4", "fp8_block", *ODD_SCHEMES], every=6), ids=str
+)
+def test_rows_that_end_inside_a_word(gpu_mode, fmt):
+    rng = np.random.default_rng(0)
+    for shape in (700, 33), (40, 1001), (9, 4099):
+        x = rng.standard_normal(shape, np.float32)
+        x[3] *= 1e-40  # takes the careful lane
+        gpu.tensor(np.full(x.size * gpu.quantize(x, fmt).layout.fields["codes"][1] // 32, np.nan))  # soils the pool
+        assert_same(x, fmt, rounding="stochastic", seed=5)
+
+
+@pytest.fixture
+def fresh_device():
+    with gpu.use_device(request_device(choose_adapter())):
+        yield gpu.device()
+
+
+def failing(trial):
+    return trial._replace(right=trial.right + 1)
+
+
+def test_an_adapter_that_rounds_otherwise_gets_the_same_bits(fresh_device, monkeypatch):
+    """Here the trial fails, and the hardware's lane is spoilt to match: nothing may use it."""
+    monkeypatch.setattr(runtime, "ROUNDING_TRIALS", [failing(runtime.ROUNDING_TRIALS[0])])
+    compile_, spoilt = fresh_device.wgpu.create_shader_module, []
+
+    def spoiling(code):
+        spoilt.append(re.sub(r"(bitcast<f32>\((?:b|large|scale.inverse)\))", r"(\1 * 1.3)", code))
+        assert spoilt[-1] != code or "NEAREST_EVEN" not in code
+        return compile_(code=spoilt[-1])
+
+    monkeypatch.setattr(fresh_device.wgpu, "create_shader_module", spoiling)
+    x = np.random.default_rng(0).standard_normal((8, 128), np.float32)
+    for name in "e4m3fn", "q4_1", "nvfp4":
+        assert_same(x, name)
+        assert_same_cast(x, name)
+    assert any("NEAREST_EVEN = false" in code for code in spoilt)
+
+
+def test_an_adapter_that_flushes_copies_is_refused(fresh_device, monkeypatch):
+    monkeypatch.setattr(runtime, "BITCAST_TRIAL", failing(runtime.BITCAST_TRIAL))
+    with pytest.raises(RuntimeError, match="changes subnormal floats"):
+        gpu.quantize(np.ones(4, np.float32), "bf16")
+    assert (gpu.tensor([1.0]) + 1).numpy() == 2

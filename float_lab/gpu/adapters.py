@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import wgpu
 
-from .probe import evaluate, subgroup_size
+from .probe import BITCAST_TRIAL, ROUNDING_TRIALS, SUBNORMALS, Trial, subgroup_size
 from .runtime import adapter_name, choose_adapter, ranked_adapters, request_device
 
 # %% ../../nbs/gpu/13_adapters.ipynb #f9ee2175
@@ -33,8 +33,8 @@ class Conversion:
         return f"{self.wrong:,} of {self.tried:,} differ" if self.wrong else "exact"
 
 
-def _trials() -> Iterator[tuple[str, str, str, np.ndarray, np.ndarray]]:
-    "The name, built-in, expression, input bits and right output bits of each trial."
+def _trials() -> Iterator[tuple]:
+    "The fields of each `Trial`."
     codes = np.arange(1 << 16, dtype=np.uint16)
     is_nan = (codes & 0x7FFF) > 0x7C00
     numbers, nans = codes[~is_nan], codes[is_nan].astype(np.uint32)
@@ -58,23 +58,16 @@ def _trials() -> Iterator[tuple[str, str, str, np.ndarray, np.ndarray]]:
     signed, unit = octets.view(np.int8).astype(np.float32), octets / np.float32(255)
     yield "int8 to float32", "unpack4xI8", "bitcast<u32>(f32(unpack4xI8(x).x))", octets, signed.view("u4")
     yield "unorm8 to float32", "unpack4x8unorm", "bitcast<u32>(unpack4x8unorm(x).x)", octets, unit.view("u4")
-    tiny = np.arange(1, 1 << 22, 4099, dtype=np.uint32)
-    yield "float32 subnormals", "x * 2.0", "bitcast<u32>(bitcast<f32>(x) * 2.0)", tiny, 2 * tiny
-
-    yield "subnormals in a bitcast", "bitcast", "bitcast<u32>(select(bitcast<f32>(x), 1.0, x == 0u))", tiny, tiny
-    near_one = integers >> 9 | 0x3F800000
-    x = near_one.view(np.float32)
-    yield "rounding of a sum", "x + 3.0", "bitcast<u32>(bitcast<f32>(x) + 3.0)", near_one, (x + 3).view("u4")
-    yield "rounding of a product", "x * 3.0", "bitcast<u32>(bitcast<f32>(x) * 3.0)", near_one, (x * 3).view("u4")
+    yield "float32 subnormals", "x * 2.0", "bitcast<u32>(bitcast<f32>(x) * 2.0)", SUBNORMALS, 2 * SUBNORMALS
+    yield from (BITCAST_TRIAL, *ROUNDING_TRIALS)
 
 
 def _conversions(device: wgpu.GPUDevice) -> Iterator[Conversion]:
-    for name, builtin, expression, given, right in _trials():
+    for trial in map(Trial._make, _trials()):
         try:
-            wrong = int(np.count_nonzero(evaluate(device, expression, given) != right))
-            yield Conversion(name, builtin, given.size, wrong)
+            yield Conversion(trial.name, trial.wgsl, trial.given.size, trial.wrong(device))
         except wgpu.GPUError:
-            yield Conversion(name, builtin, 0, 0)
+            yield Conversion(trial.name, trial.wgsl, 0, 0)
 
 # %% ../../nbs/gpu/13_adapters.ipynb #349147c6
 LIMITS = (

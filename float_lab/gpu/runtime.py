@@ -23,7 +23,7 @@ import wgpu
 from ..core.settings import settings
 from . import native
 from .pool import ALIGNMENT, Buffer, Memory, Pool
-from .probe import subgroup_size
+from .probe import BITCAST_TRIAL, ROUNDING_TRIALS, subgroup_size
 
 # %% ../../nbs/gpu/02_runtime.ipynb #b9453785
 class NoAdapterError(RuntimeError):
@@ -96,7 +96,7 @@ class Device:
         self.batch: float = BATCH
         self.arena = raw.create_buffer(size=ARENA + MAX_PARAMS, usage="UNIFORM|COPY_SRC|COPY_DST")
         self._commands: list[native.Dispatch | native.Copy] = []
-        self._bytes = bytearray()
+        self._bytes, self._written = bytearray(), b""
         self._submissions: deque[int] = deque(maxlen=AHEAD)
 
     def __repr__(self) -> str:
@@ -107,6 +107,17 @@ class Device:
         "Threads in a subgroup; 0 without the feature."
         with self.lock:
             return subgroup_size(self.wgpu)
+
+    @cached_property
+    def rounds_to_nearest(self) -> bool:
+        "Whether sums and products round to nearest even. Raises if no kernel can be exact here."
+        with self.lock:
+            if BITCAST_TRIAL.wrong(self.wgpu):
+                raise RuntimeError(
+                    f"{self.name} changes subnormal floats that it only copies, so it cannot quantize or dequantize "
+                    "exactly; use the CPU (`fl.quantize`, `Quantized.dequantize`) or set another `fl.settings.adapter`"
+                )
+            return not any(trial.wrong(self.wgpu) for trial in ROUNDING_TRIALS)
 
     def allocate(self, nbytes: int) -> Buffer:
         "A buffer from the pool."
@@ -180,8 +191,10 @@ class Device:
 
     def encode(self) -> Any:
         "The queued commands as a command buffer. They stay queued until `start`, so an interrupt loses none."
-        if self._bytes:
+        if not self._written.startswith(self._bytes):  # a loop often sends the same parameters again
+            self._written = b""
             native.write(self.wgpu, self.arena, self._bytes)
+            self._written = bytes(self._bytes)
         try:
             return native.encode(self.wgpu, self._commands)
         except wgpu.GPUError:

@@ -51,7 +51,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let whole = (LOOSE || place.count == RUN) && !(STRADDLED && block_of(place.i + RUN - 1u) != place.block);
     var packed = Packed();
     if place.count > 0u {
-        if whole && is_ordinary(scale, low_of(span), high_of(span), least_of(v)) {
+        if NEAREST_EVEN && whole && is_ordinary(scale, low_of(span), high_of(span), least_of(v)) {
             packed = ordinary_run(place, v, scale);
             packed.flags |= select(0u, NONZERO_IN, ((low_of(span) | high_of(span)) << 1u) != 0u);
         } else {

@@ -8,6 +8,7 @@ __all__ = ['quantize']
 # %% ../../../nbs/gpu/kernels/13_quantize.ipynb #5c4504be
 import secrets
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,26 +19,38 @@ from ...core.format import Format, choice
 from ...core.rounding import NONZERO_IN, NONZERO_OUT, ROUNDINGS, seed_key
 from ..decoding import require_float32
 from ..division import divide, groups_for
-from .extremes import block_spans, input_windows, tensor_scale
+from .extremes import block_spans, find_tensor_scale, input_window
 from .packing import needs_signs, packing_kernel
 from ..pool import Buffer
-from ..runtime import device
+from ..runner import Kernel
+from ..runtime import Device, device
 from ..scaling import DOUBT
-from ..sections import window
-from ..tensors import PackedTensor, Tensor, operand, tensor
+from ..sections import sections, window
+from ..tensors import PackedTensor, Tensor, tensor
 from ..transfer import clear, inspect
 from ...quant.layout import Layout
 from ...quant.quantizing import layout_for
 from ...quant.scheme import Scheme
 
 # %% ../../../nbs/gpu/kernels/13_quantize.ipynb #3516bb59
+@lru_cache(maxsize=1024)
+def _plan(layout: Layout, rounding: str, saturate: bool, target: Device) -> tuple[Kernel, bool, list[tuple]]:
+    "The kernel, whether it needs a pass for the extremes, and each section with its workgroups and parameters."
+    division, length = divide(layout, target)
+    runs = []
+    for section in sections(layout, length):
+        groups, share = groups_for(division, layout, section)
+        runs.append((section, groups, (*share, section.start % 2**32, section.start >> 32)))
+    two_passes = isinstance(layout.format, Scheme) and not division.team
+    return packing_kernel(layout.format, rounding, saturate, division), two_passes, runs
+
+
 def _pack(
     values: Tensor, layout: Layout, rounding: str, saturate: bool, key: tuple[int, int]
 ) -> tuple[dict[str, Buffer], Buffer]:
     "The parts for a tensor that is dense in stored order, and the kernel's status word."
     target, fmt = device(), layout.format
-    division, length = divide(layout, target)
-    kernel = packing_kernel(fmt, rounding, saturate, division)
+    kernel, two_passes, runs = _plan(layout, rounding, saturate, target)
     parts = {part: target.allocate(nbytes) for part, nbytes in layout.part_nbytes.items()}
     status = target.allocate(4)
     clear(status)
@@ -45,18 +58,17 @@ def _pack(
         if part != "codes" and bits < 32:
             clear(parts[part])
     if isinstance(fmt, Scheme) and fmt.tensor_scale:
-        parts["tensor_scale"] = tensor_scale(values, fmt)
-    spans = block_spans(values, layout, needs_signs(fmt)) if isinstance(fmt, Scheme) and not division.team else None
+        find_tensor_scale(values, fmt, parts["tensor_scale"])
+    spans = block_spans(values, layout, needs_signs(fmt)) if two_passes else None
 
-    for section, binding, params in input_windows(values, layout, length):
+    for section, groups, params in runs:
+        binding, input_params = input_window(values, section)
         reads, writes = [binding], section.bind(layout, parts)
         if spans:
             reads.append(window(spans, section.blocks, 64))
         if "tensor_scale" in parts:
             reads.append(writes.pop())
-        start = (section.start % 2**32, section.start >> 32)
-        groups, share = groups_for(division, layout, section)
-        kernel(groups, [*reads, *writes, status], (*params, *share, *start, *key, 0))
+        kernel(groups, [*reads, *writes, status], (*input_params, *params, *key, 0))
     return parts, status
 
 # %% ../../../nbs/gpu/kernels/13_quantize.ipynb #5c33cc94
@@ -77,17 +89,17 @@ def quantize(
         require_float32(fmt)
     if not np.can_cast(x.dtype, np.float32):
         return _upload(fl.quantize(x, fmt, rounding, saturate, seed, axis))
-    usual = fmt.rounding if isinstance(fmt, Scheme) else "nearest_even"
-    rounding = usual if rounding is None else choice("rounding", rounding, ROUNDINGS)
+    rounding = fmt.rounding if rounding is None else choice("rounding", rounding, ROUNDINGS)
     if rounding == "stochastic" and seed is None:
         seed = secrets.randbits(64)
 
-    values = operand(x)
-    order = sorted(range(values.ndim), key=lambda a: a == layout.axis)
-    stored = (values if layout.axis is None else values.permute(order)).dense()
+    values = tensor(x)
+    if layout.axis is not None:
+        values = values.permute(sorted(range(values.ndim), key=lambda a: a == layout.axis))
+    stored = values.dense()
     key = seed_key(seed) if rounding == "stochastic" else (0, 0)
     parts, status = _pack(stored, layout, rounding, bool(saturate), key)
-    nbytes, start = stored.nbytes, 4 * stored.offset
+    nbytes, start = 4 * layout.size, 4 * stored.offset
 
     def decide(word: np.ndarray, read: Callable[[int, int], np.ndarray]) -> None:
         flags = int(word.view(np.uint32)[0])
