@@ -135,6 +135,17 @@ def test_numpy_files_in_any_order(tmp_path, save, order, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:Stored array in format")
+@pytest.mark.parametrize("fields, axes", [(1, 64), (1000, 1), (5000, 1)])
+def test_npy_with_a_long_header(tmp_path, fields, axes):
+    x = np.arange(fields, dtype="f4").view([(f"field{i}", "f4") for i in range(fields)]).reshape((1,) * axes)
+    np.save(theirs := tmp_path / "theirs.npy", x)
+    fl.save(ours := tmp_path / "ours.npy", x)
+    for y in (fl.load(theirs)["theirs"], fl.load(ours)["ours"], np.load(ours, max_header_size=1 << 20)):
+        assert (y.dtype, y.shape, y.tobytes()) == (x.dtype, x.shape, x.tobytes())
+    assert ours.read_bytes()[:8] == theirs.read_bytes()[:8] and (ours.stat().st_size - x.nbytes) % 64 == 0
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format")
 def test_npy_with_a_utf8_header(tmp_path):
     np.save(tmp_path / "x.npy", x := np.ones(2, [("重", "f4")]))
     fl.save(tmp_path / "y.npy", fl.load(tmp_path / "x.npy"))
@@ -248,6 +259,21 @@ def test_split_gguf(tmp_path):
     write_gguf(tmp_path / "m.gguf", {name: normal(4) for name in "abc"}, split_max_tensors=2)
     loaded = fl.load(tmp_path / "m-00001-of-00002.gguf")
     assert list(loaded) == ["a", "b", "c"] and loaded.attrs == {"general.architecture": "llama"}
+
+
+def test_the_first_file_of_a_split_gguf_is_not_taken_for_the_whole(tmp_path):
+    write_gguf(tmp_path / "m.gguf", {name: normal(4) for name in "abc"}, split_max_tensors=2)
+    (tmp_path / "m-00001-of-00002.gguf").rename(tmp_path / "m.gguf")
+    with pytest.raises(ValueError, match="3 tensors, of which 2 were found"):
+        fl.open(tmp_path / "m.gguf")
+    assert list(fl.load(tmp_path / "m-00002-of-00002.gguf")) == ["c"]
+
+
+def test_a_gguf_key_stands_once(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", {}, lambda writer: [writer.add_uint32(key, 1) for key in ("k.a", "k.b")])
+    path.write_bytes(path.read_bytes().replace(b"k.b", b"k.a"))
+    with pytest.raises(ValueError, match=r"'k\.a' appears twice"):
+        fl.open(path)
 
 
 def test_only_other_gguf_types_need_the_package(tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.lib.format import drop_metadata
 
 from ..core.arrays import flat_range
 from ..core.format import Format
@@ -102,7 +103,7 @@ def element_bits(element: Element) -> int:
 
 def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
     "`shape` as a tuple, if an array could have it."
-    whole = type(shape) in (list, tuple) and len(shape) <= 32 and {*map(type, shape)} <= {int}
+    whole = type(shape) in (list, tuple) and len(shape) <= 64 and {*map(type, shape)} <= {int}
     if not whole or (shape and min(shape) < 0) or math.prod(filter(None, shape)) >> 58:
         raise ValueError(f"tensor {name!r} has the impossible shape {shape!r:.100}")
     return tuple(shape)
@@ -160,7 +161,7 @@ def element_of(array: np.ndarray | LazyArray) -> Any:
 
 @lru_cache(maxsize=64)
 def _little_endian(dtype: np.dtype) -> np.dtype:
-    return dtype if dtype.hasobject else dtype.newbyteorder("<")
+    return dtype if dtype.hasobject else drop_metadata(dtype.newbyteorder("<"))
 
 
 def element_for(fmt: Format | Scheme) -> Any:

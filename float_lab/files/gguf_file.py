@@ -14,6 +14,7 @@ import numpy as np
 
 from .flat import Contents, Opener, OpenFile, checked_shape, stored_size
 from .gguf_blocks import gguf_array
+from .metadata import without_repeats
 from .shards import numbered_set, read_shards
 
 # %% ../../nbs/files/06_gguf.ipynb #7922167f
@@ -66,7 +67,14 @@ def read_gguf(file: OpenFile, opener: Opener) -> Contents:
     paths = numbered_set(Path(file.source))
     if len(paths) > 1 and paths[0].name == file.path.name:
         contents = read_shards(paths, opener, _read_one)
-        contents.attrs = {key: value for key, value in contents.attrs.items() if not key.startswith("split.")}
+    attrs, found = contents.attrs, len(contents.arrays)
+    if str(attrs.get("split.no")) == "0" and str(attrs.get("split.count")) not in ("0", "1"):  # merging leaves a 0
+        if str(listed := attrs.get("split.tensors.count", found)) != str(found):
+            raise ValueError(
+                f"it begins a split model of {listed!s:.40} tensors, of which {found:,} were found: "
+                "its files must keep their names, such as model-00001-of-00003.gguf"
+            )
+        contents.attrs = {key: value for key, value in attrs.items() if not key.startswith("split.")}
     return contents
 
 
@@ -78,7 +86,9 @@ def _read_one(file: OpenFile) -> Contents:
         if magic != b"GGUF" or (number := struct.unpack(header.order + "I", version)[0]) not in (2, 3):
             raise ValueError(f"it is GGUF version {number}, not 2 or 3" if magic == b"GGUF" else "it is not GGUF")
         tensor_count, attr_count = header.count(24), header.count(13)
-        contents = Contents(attrs={header.string(): header.value(header.number("I")) for _ in range(attr_count)})
+        contents = Contents(
+            attrs=without_repeats([(header.string(), header.value(header.number("I"))) for _ in range(attr_count)])
+        )
         entries = [_read_entry(header) for _ in range(tensor_count)]
         end = stream.tell()
     alignment = contents.attrs.get("general.alignment", 32)
@@ -97,5 +107,5 @@ def _read_one(file: OpenFile) -> Contents:
 
 def _read_entry(header: _Header) -> tuple[str, tuple[int, ...], int, int]:
     name, axes = header.string(), header.number("I")
-    lengths = np.frombuffer(header.take(8 * min(axes, 33)), header.order + "u8").tolist()
+    lengths = np.frombuffer(header.take(8 * min(axes, 65)), header.order + "u8").tolist()
     return name, checked_shape(name, lengths[::-1]), header.number("I"), header.number("Q")

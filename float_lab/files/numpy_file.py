@@ -38,8 +38,10 @@ def _array_in(data: ByteRanges, name: str, source: str) -> LazyArray:
     start = data[:12].tobytes()
     width = 2 if start[6:7] == b"\x01" else 4
     offset = 8 + width + int.from_bytes(start[8 : 8 + width], "little")
-    if start[:7] not in _MAGIC or offset > min(data.nbytes, 1 << 16):
-        raise ValueError(f"tensor {name!r} has no whole .npy header")
+    if start[:7] not in _MAGIC or offset > data.nbytes:
+        raise ValueError(f"tensor {name!r} has no whole .npy header of version 1, 2 or 3")
+    if offset > _HEADER_LIMIT:
+        raise ValueError(f"tensor {name!r} has a .npy header of {offset:,} bytes, and the limit is {_HEADER_LIMIT:,}")
     try:
         shape, fortran, dtype = _parse_header(data[8 + width : offset].tobytes(), utf8=start[6] == 3)
     except Exception as error:  # NumPy evaluates the header as a literal, which fails in many ways
@@ -61,13 +63,14 @@ def _array_in(data: ByteRanges, name: str, source: str) -> LazyArray:
 
 # %% ../../nbs/files/04_numpy.ipynb #d684d349
 _MAGIC = [npy.MAGIC_PREFIX + bytes([version]) for version in (1, 2, 3)]
+_HEADER_LIMIT = 1 << 20  # room for a record of 40,000 fields; parsing takes a hundred times as much memory
 
 
 @lru_cache(maxsize=256)  # the arrays of an archive mostly share a few headers
 def _parse_header(text: bytes, utf8: bool) -> tuple[tuple[int, ...], bool, np.dtype]:
     if utf8:  # NumPy's public parser takes Latin-1, in which escapes spell the same names
         text = text.decode().encode("ascii", "backslashreplace")
-    return npy.read_array_header_2_0(io.BytesIO(len(text).to_bytes(4, "little") + text))
+    return npy.read_array_header_2_0(io.BytesIO(len(text).to_bytes(4, "little") + text), max_header_size=len(text))
 
 
 def _shifted(data: ByteRanges, offset: int, start: int, stop: int) -> np.ndarray:
@@ -213,9 +216,10 @@ def write_npz(path: Path, arrays: Mapping[str, np.ndarray | LazyArray], attrs: M
 
 def _write_array(file: IO[bytes], array: np.ndarray | LazyArray) -> None:
     header = ascii({"descr": npy.dtype_to_descr(element_of(array)), "fortran_order": False, "shape": array.shape})
-    text = (header + " " * (-(len(header) + 11) % 64) + "\n").encode()  # values start on a multiple of 64 bytes
-    if len(text) >> 16:
-        raise ValueError(f"a .npy header has at most 65,535 bytes, and this record type needs {len(text):,}")
-    file.write(npy.magic(1, 0) + len(text).to_bytes(2, "little") + text)
+    version, width = (1, 2) if len(header) < 65_000 else (2, 4)
+    text = (header + " " * (-(len(header) + 9 + width) % 64) + "\n").encode()  # values start on a multiple of 64 bytes
+    if 8 + width + len(text) > _HEADER_LIMIT:
+        raise ValueError(f"a .npy header has at most {_HEADER_LIMIT:,} bytes, and this record type needs {len(text):,}")
+    file.write(npy.magic(version, 0) + len(text).to_bytes(width, "little") + text)
     for slab in byte_slabs(array):
         file.write(slab)

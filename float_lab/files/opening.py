@@ -44,7 +44,7 @@ def _kind_of(file: OpenFile) -> str:
         return "HDF5"
     if head[4:8] == b"\0\0\0\0" and head[8:].lstrip().startswith(b"{"):
         return "safetensors"
-    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") or (head and file.path.suffix == ".json"):
         return "safetensors index"
     unknown = "it is not an HDF5, safetensors, .npy, .npz or GGUF file" if head else "it is empty"
     raise ValueError(next((why for start, why in _MISTAKES.items() if head.startswith(start)), unknown))

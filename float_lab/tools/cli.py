@@ -7,7 +7,9 @@ __all__ = ['app', 'Source', 'Formats', 'Rounding', 'Saturate', 'Seed', 'Force', 
            'compare', 'convert', 'info', 'samples', 'devices', 'run', 'main']
 
 # %% ../../nbs/tools/32_cli.ipynb #e3be87b3
+import atexit
 import dataclasses
+import gc
 import io
 import json
 import re
@@ -232,6 +234,9 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     "The `float-lab` command."
+    # Searching all of numba's objects for cycles, now and then and again at exit, takes a third of a short command.
+    gc.set_threshold(700, 10, 1000)
+    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals without UTF-8
