@@ -38,18 +38,27 @@ class Blocking(NamedTuple):
 
     @property
     def source(self) -> str:
-        "WGSL for `block_of(i)`, given `SECTION_PARAMS`."
+        """WGSL that needs `SECTION_PARAMS`: `block_of(i)`, and `left_at(column_of(i))` for the rest of that block.
+
+        A column counts from the start of a `period()`: a ragged row, or else a block.
+        """
         block = f"{self.block}u" if self.block else "params.block"
         steps = {
             "single": ["return 0u;"],
             "even": [f"return params.first_block + (i + params.phase) / {block};"],
             "ragged": [
-                "let row = (i + params.phase) / params.row_length;",
-                "let k = i + params.phase - row * params.row_length;",
-                f"return params.first_block + row * params.blocks_per_row + k / {block};",
+                "let row = (i + params.phase) / period();",
+                f"return params.first_block + row * params.blocks_per_row + column_of(i) / {block};",
             ],
         }
-        return function("block_of(i: u32) -> u32", steps[self.kind])
+        return (
+            function("period() -> u32", [f"return {'params.row_length' if self.kind == 'ragged' else block};"])
+            + function(
+                "column_of(i: u32) -> u32", ["return i + params.phase - (i + params.phase) / period() * period();"]
+            )
+            + function("left_at(column: u32) -> u32", [f"return min({block} - column % {block}, period() - column);"])
+            + function("block_of(i: u32) -> u32", steps[self.kind])
+        )
 
 # %% ../../nbs/gpu/24_sections.ipynb #b180c8c2
 GRAIN = 8 * ALIGNMENT

@@ -28,10 +28,13 @@ fn store(quad: u32, words: w_Run, block: w_Block) {{
     if i >= params.count {{ return; }}
     var bits = bitcast<vec4<u32>>(w_values(words, block)[0]);
     if {straddled} {{
-        let at = min(i + vec4(0u, 1u, 2u, 3u), vec4(params.count - 1u));
-        let blocks = vec4(block_of(at.x), block_of(at.y), block_of(at.z), block_of(at.w));
-        for (var b = blocks.x + 1u; b <= blocks.w; b++) {{
-            bits = select(bits, bitcast<vec4<u32>>(w_values(words, w_block(b))[0]), blocks == vec4(b));
+        var b = block_of(i);
+        var column = column_of(i);
+        for (var done = left_at(column); done < min(4u, params.count - i); done += left_at(column)) {{
+            column += left_at(column);
+            column = select(column, 0u, column == period());
+            b++;
+            bits = select(bits, bitcast<vec4<u32>>(w_values(words, w_block(b))[0]), vec4(0u, 1u, 2u, 3u) >= vec4(done));
         }}
     }}
     out[quad] = bits;
