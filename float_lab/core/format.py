@@ -194,6 +194,9 @@ class Format:
         normal = exponent > 0 or not self.subnormals
         return mantissa + (normal << self.mantissa_bits), exponent + (not normal) - self.bias - self.mantissa_bits
 
+    def __hash__(self) -> int:
+        return hash(self.spec)
+
     def __str__(self) -> str:
         return self.name
 

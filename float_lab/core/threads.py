@@ -14,24 +14,35 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-import float_lab.core
+import float_lab
 from .settings import settings
 
 T = TypeVar("T")
 
 # %% ../../nbs/core/02_threads.ipynb #c65bcf63
 @cache
-def _core_checksum() -> int:
-    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(*float_lab.core.__path__).glob("*.py"))))
+def _checksum(folder: str) -> int:
+    top = Path(*float_lab.__path__)
+    return zlib.crc32(
+        b"".join(path.read_bytes() for path in sorted({*top.glob("core/*.py"), *top.glob(f"{folder}/*.py")}))
+    )
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     "Compile `function` with numba on first use, to run without the GIL."
     import numba
 
-    function.__qualname__ += f"_{_core_checksum():08x}"
-    in_package = function.__module__.startswith("float_lab.")  # a notebook cell has no file to cache beside
-    return numba.njit(nogil=True, cache=in_package, error_model="numpy", **options)(function)
+    package, *path = function.__module__.split(".")
+    in_package = package == "float_lab"  # a notebook cell has no file to cache beside
+    if in_package:
+        function.__qualname__ += f"_{_checksum(path[0]):08x}"
+    return numba.njit(
+        nogil=True,
+        cache=in_package,
+        error_model="numpy",
+        no_cfunc_wrapper=True,
+        **options,
+    )(function)
 
 # %% ../../nbs/core/02_threads.ipynb #b33306a0
 def thread_count() -> int:

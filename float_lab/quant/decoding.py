@@ -6,59 +6,97 @@
 __all__ = ['decode_blocks', 'decode_range']
 
 # %% ../../nbs/quant/11_decoding.ipynb #c57b0e24
+import struct
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core.format import Format
-from ..core.packing import unpack
-from ..core.threads import map_spans
-from ..core.values import decode_codes
-from .blocks import Scales, block_edges, from_elements, integer_values
+from ..core.packing import packed_range, unpack, unpack_loop
+from ..core.threads import jit, map_spans
+from ..core.values import decode_codes, decode_loop
+from ..core.words import TILE, scratch
+from .blocks import block_edges, spread
 from .inputs import span_for
 from .layout import Layout
-from .scales import read_scales
-from .scheme import Scheme
+from .scales import MINIMUM, read_scales, scheme_fields
 
 # %% ../../nbs/quant/11_decoding.ipynb #95384c26
+@jit
 def decode_blocks(
-    scheme: Scheme, codes: np.ndarray, edges: np.ndarray, scales: Scales, tensor_scale: float, out: np.ndarray
-) -> np.ndarray:
-    "Fill `out` with the values of unpacked element codes."
-    element = scheme.element
-    if isinstance(element, Format):
-        decode_codes(codes, element, out)
-    else:
-        integer_values(codes, element.min_int, 2.0**-element.fraction_bits, out)
-    from_elements(out, edges, *scales, tensor_scale)
-    return out
+    fields: Any,  # from `scheme_fields`
+    row_length: int,
+    block: int,
+    start: int,  # the index of `out[0]` in stored order
+    data: Any,  # packed codes, from `start` on
+    scales: Any,  # the bytes of the scales, from the block that holds `start` on
+    offsets: Any,  # the same for offsets, with a byte for each of fewer than 8 bits
+    tensor_scale: float,
+    out: Any,
+) -> None:
+    "Fill `out` with the values of a range."
+    s, edges, base = fields[0], scratch(np.int64, 1), -1
+    codes, offset_codes, elements = scratch(np.uint32, 1), scratch(np.uint32, 1), scratch(np.float32, 1)
+    block_scale, block_offset = scratch(np.float32, 1), scratch(np.float32, 1)
+    scale, zero, minimum = scratch(np.float32, 1), scratch(np.float32, 1), scratch(np.float32, 1)
+    lowest, unit, times = s.lowest, s.unit, np.float32(tensor_scale)
+    for i in range(min(out.size, TILE)):
+        zero[i], minimum[i] = s.middle, -0.0  # adding -0 changes nothing, not even the sign of a zero
 
+    for at in range(0, out.size, TILE):
+        tile = out[at : at + TILE]
+        first, count = block_edges(start + at, start + at + tile.size, row_length, block, edges)
+        base = first if at == 0 else base
+        unpack_loop(scales[(first - base) * s.scale_bits // 8 :], s.scale_bits, codes[:count])
+        if s.offset_lane:
+            unpack_loop(offsets[(first - base) * s.offset_lane // 8 :], s.offset_lane, offset_codes[:count])
+        read_scales(fields, codes[:count], offset_codes, block_scale, block_offset)
+        spread(block_scale, edges[: count + 1], tile.size, scale)
+        if s.offset_lane:
+            spread(block_offset, edges[: count + 1], tile.size, minimum if s.rule == MINIMUM else zero)
 
+        unpack_loop(data[at * s.bits // 8 :], s.bits, codes[: tile.size])
+        if s.is_integer:  # in two's complement if `lowest` is negative
+            for i in range(tile.size):
+                elements[i] = np.float32(np.int32((codes[i] ^ -lowest) + lowest)) * unit
+        else:
+            decode_loop(codes[: tile.size], elements, s.element_decoding[:])
+        for i in range(tile.size):
+            value = (elements[i] - zero[i]) * scale[i] * times + minimum[i]
+            tile[i] = value if value == value else np.float32(np.nan)
+
+# %% ../../nbs/quant/11_decoding.ipynb #9f087d4c
 def decode_range(layout: Layout, parts: Mapping[str, Any], start: int, stop: int) -> np.ndarray:
     "The values from `start` to `stop` in stored order. Each part is anything whose slices are uint8 arrays."
-    fmt, fields = layout.format, layout.fields
-    out = np.empty(stop - start, layout.value_dtype)
-    if not out.size:
+    if start == stop:
+        return np.empty(0, layout.value_dtype)
+    if skipped := start % 8:  # eight codes fill whole bytes
+        return decode_range(layout, parts, start - skipped, stop)[skipped:]
+    fmt, bits, out = layout.format, layout.fields["codes"][1], np.empty(stop - start, layout.value_dtype)
+    data = packed_range(parts["codes"], bits, start, stop)
+    if isinstance(fmt, Format):
+        map_spans(lambda a, b: decode_codes(unpack(data, bits, b - a, a), fmt, out[a:b]), out.size, span_for(out.size))
         return out
-    bits, skipped = fields["codes"][1], start % 8
-    data = parts["codes"][(start - skipped) * bits // 8 : (stop * bits + 7) // 8]
-    if isinstance(fmt, Scheme):
-        first = layout.block_of(start)
-        count = layout.block_of(stop - 1) + 1 - first
-        shared = [
-            unpack(parts[part], fields[part][1], count, first) for part in ("scales", "offsets") if part in fields
-        ]
-        tensor_scale = float(unpack(parts["tensor_scale"], 32, 1).view(np.float32)[0]) if fmt.tensor_scale else 1.0
+
+    fields, (first, end) = scheme_fields(fmt), layout.blocks_in(start, stop)
+    offsets = scales = packed_range(parts["scales"], fmt.scale.bits, first, end)
+    if fmt.offset_bits:
+        offsets = unpack(parts["offsets"], fmt.offset_bits, end - first, first).view(np.uint8)
+    tensor_scale = (
+        struct.unpack("<f", packed_range(parts["tensor_scale"], 32, 0, 1).data)[0] if fmt.tensor_scale else 1.0
+    )
 
     def work(a: int, b: int) -> None:
-        codes = unpack(data, bits, b - a, skipped + a)
-        if isinstance(fmt, Format):
-            decode_codes(codes, fmt, out[a:b])
-        else:
-            block, edges = block_edges(layout, start + a, start + b)
-            scales = read_scales(fmt, *(part[block - first :][: edges.size - 1] for part in shared))
-            decode_blocks(fmt, codes, edges, scales, tensor_scale, out[a:b])
+        known = data, scales, offsets
+        if a:
+            passed = layout.block_of(start + a) - first
+            known = (
+                data[a * bits // 8 :],
+                scales[passed * fmt.scale.bits // 8 :],
+                offsets[passed * -(-fmt.offset_bits // 8) :],
+            )
+        decode_blocks(fields, layout.row_length, layout.block, start + a, *known, tensor_scale, out[a:b])
 
     map_spans(work, out.size, span_for(out.size))
     return out

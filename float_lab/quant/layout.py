@@ -8,7 +8,7 @@ __all__ = ['Layout']
 # %% ../../nbs/quant/01_layout.ipynb #7847e789
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -33,18 +33,13 @@ class Layout:
         if not 1 <= self.merged <= max(ndim, 1) or not (self.axis is None or 0 <= self.axis < ndim - 1):
             raise ValueError(f"axis {self.axis} with {self.merged} merged axes does not fit shape {self.shape}")
 
+    def __hash__(self) -> int:
+        return hash((self.shape, self.format.spec))
+
     @classmethod
     def of(cls, shape: tuple[int, ...], fmt: Format | Scheme, axis: int | None = None) -> "Layout":
         "The layout that `quantize` gives: blocks along `axis`, or along the last axes if it is None."
-        if axis is not None:
-            axis = normalize_axis_index(whole_number("axis", axis), len(shape))
-        if isinstance(fmt, Format):
-            return cls(shape, fmt)
-        if fmt.block_size == "tensor":
-            return cls(shape, fmt, merged=max(len(shape), 1))
-        if axis is None:
-            return cls(shape, fmt, merged=_axes_to_merge(shape, fmt.block_size))
-        return cls(shape, fmt, axis if axis < len(shape) - 1 else None)
+        return _chosen(shape, fmt, fmt.name, axis if axis is None else whole_number("axis", axis))
 
     @cached_property
     def size(self) -> int:
@@ -56,7 +51,7 @@ class Layout:
         if count > self.size or (finished and count < self.size):
             raise ValueError(f"a tensor of shape {self.shape} has {self.size:,} values, not {count:,}")
 
-    @property
+    @cached_property
     def stored_shape(self) -> tuple[int, ...]:
         "The shape with the block axis moved last."
         if self.axis is None:
@@ -65,10 +60,10 @@ class Layout:
 
     def shaped(self, flat: np.ndarray) -> np.ndarray:
         "A view in `shape` of an array in stored order."
-        stored = flat.reshape(self.stored_shape)
+        stored = flat if flat.shape == self.stored_shape else flat.reshape(self.stored_shape)
         return stored if self.axis is None else np.moveaxis(stored, -1, self.axis)
 
-    @property
+    @cached_property
     def value_dtype(self) -> np.dtype:
         "The type that decoding gives."
         return self.format.value_dtype if isinstance(self.format, Format) else np.dtype(np.float32)
@@ -78,7 +73,7 @@ class Layout:
         "Values in a row."
         return math.prod(self.stored_shape[-self.merged :])
 
-    @property
+    @cached_property
     def rows(self) -> int:
         "Number of rows."
         return math.prod(self.stored_shape[: -self.merged])
@@ -98,6 +93,12 @@ class Layout:
         "The block that holds the value at `index` in stored order."
         row, k = divmod(index, self.row_length)
         return row * self.blocks_per_row + k // self.block
+
+    def blocks_in(self, start: int, stop: int) -> tuple[int, int]:
+        "The range of blocks that a range of values touches."
+        if stop - start == self.size:
+            return 0, self.rows * self.blocks_per_row
+        return self.block_of(start), self.block_of(stop - 1) + 1
 
     def start_of(self, block: int) -> int:
         "The index, in stored order, of the first value of a block."
@@ -122,12 +123,27 @@ class Layout:
         "Bytes in each part."
         return {part: (count * bits + 7) // 8 for part, (count, bits) in self.fields.items()}
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         "Bytes in all parts."
         return sum(self.part_nbytes.values())
 
 # %% ../../nbs/quant/01_layout.ipynb #9b379830
+@lru_cache(maxsize=1024)
+def _chosen(shape: tuple[int, ...], fmt: Format | Scheme, name: str, axis: int | None) -> Layout:
+    # The name is part of the key because equal formats may have different ones.
+    shape = tuple(map(int, shape))
+    if axis is not None:
+        axis = normalize_axis_index(axis, len(shape))
+    if isinstance(fmt, Format):
+        return Layout(shape, fmt)
+    if fmt.block_size == "tensor":
+        return Layout(shape, fmt, merged=max(len(shape), 1))
+    if axis is None:
+        return Layout(shape, fmt, merged=_axes_to_merge(shape, fmt.block_size))
+    return Layout(shape, fmt, axis if axis < len(shape) - 1 else None)
+
+
 def _axes_to_merge(shape: tuple[int, ...], block_size: int | str) -> int:
     block = block_size if isinstance(block_size, int) else 32
     merged = 1

@@ -24,9 +24,9 @@ SCHEMES = {s.name: s for s in (*SCALED_FP8, *MX_SCHEMES, nvfp4, *INT_SCHEMES)}
 
 def get_format(named: Any) -> Format | Scheme:
     "The format or scheme for a name in any letter case, a NumPy, ml_dtypes or torch dtype, or itself."
-    if isinstance(named, Format | Scheme):
-        return named
-    return _by_name(named if isinstance(named, str) else name_of(named))
+    if isinstance(named, str):
+        return _by_name(named)
+    return named if isinstance(named, (Format, Scheme)) else _by_name(name_of(named))
 
 
 def list_formats() -> list[Format | Scheme]:

@@ -21,18 +21,20 @@ from .inputs import reader, span_for
 from .scheme import Scheme
 
 # %% ../../nbs/quant/13_metrics.ipynb #26a6657c
-@partial(jit, fastmath={"reassoc"})  # lets the sums vectorise
-def _error_loop(original: Any, rounded: Any, limit: float, unit: float) -> Any:
+@partial(jit, fastmath={"reassoc", "contract"})  # lets the sums vectorise
+def _error_loop(original: Any, rounded: Any, special: Any) -> Any:
+    "`special` is None, or the overflow limit and a unit for the squares. Without it every value counts as finite."
     signal, noise, peak, worst, overflowed, flushed = 0.0, 0.0, 0, 0, 0, 0
     for i in range(original.size):
         x, y = np.float64(original[i]), np.float64(rounded[i])
-        finite = abs(x) < np.inf
-        size = abs(x) if finite else 0.0
-        error = (abs(y - x) if abs(y) < np.inf else np.inf) if finite else 0.0
+        size, error, unit, zero = abs(x), abs(y - x), 1.0, np.float64(0)
+        if special is not None:
+            (limit, unit), finite = special, size < np.inf
+            size, error = (size, error if abs(y) < np.inf else np.float64(np.inf)) if finite else (zero, zero)
+            overflowed += (error == np.inf) | (size > limit) if finite else (x != y) & ((x == x) | (y == y))
         signal += (size * unit) ** 2
         noise += (error * unit) ** 2
         peak, worst = max(peak, pun(size)), max(worst, pun(error))
-        overflowed += (error == np.inf) | (size > limit) if finite else (x != y) & ((x == x) | (y == y))
         flushed += (size > 0) & (y == 0)
     return signal, noise, pun(peak), pun(worst), overflowed, flushed
 
@@ -57,10 +59,12 @@ class ErrorStats:
     def of(cls, original: np.ndarray, rounded: np.ndarray, fmt: Format | Scheme | None = None) -> "ErrorStats":
         "The error of flat float32 or float64 arrays, found on this thread."
         limit, unit = overflow_limit(fmt) if isinstance(fmt, Format) else math.inf, 1.0
-        signal, noise, peak, *rest = _error_loop(original, rounded, limit, unit)
+        signal, noise, peak, *rest = _error_loop(original, rounded, None)
+        if not (peak <= limit and noise < math.inf):  # three times the work, for what most data never holds
+            signal, noise, peak, *rest = _error_loop(original, rounded, (limit, unit))
         if peak and not 1e-100 < peak < 1e100:  # the squares may have left float64's range
             unit = 2.0**-600 if peak > 1 else 2.0**600
-            signal, noise, *_ = _error_loop(original, rounded, limit, unit)
+            signal, noise, *_ = _error_loop(original, rounded, (limit, unit))
         return cls(original.size, math.sqrt(signal) / unit, math.sqrt(noise) / unit, *rest)
 
     def add(self, original: Any, rounded: Any, fmt: Format | Scheme | None = None) -> "ErrorStats":
@@ -68,23 +72,21 @@ class ErrorStats:
         x, y = real_array(original), real_array(rounded)
         if x.size != y.size:
             raise ValueError(f"there are {x.size:,} original values and {y.size:,} rounded ones")
-        spans = map_spans(lambda a, b: self.of(reader(x)(a, b), reader(y)(a, b), fmt), x.size, span_for(x.size))
-        self += sum(spans, ErrorStats())
+        read_x, read_y = reader(x), reader(y)
+        for found in map_spans(lambda a, b: ErrorStats.of(read_x(a, b), read_y(a, b), fmt), x.size, span_for(x.size)):
+            self += found
         return self
 
     def __iadd__(self, other: "ErrorStats") -> "ErrorStats":
-        vars(self).update(vars(self + other))
+        self.count += other.count
+        self.norm, self.error_norm = math.hypot(self.norm, other.norm), math.hypot(self.error_norm, other.error_norm)
+        self.max_error = max(self.max_error, other.max_error)
+        self.overflowed += other.overflowed
+        self.flushed += other.flushed
         return self
 
     def __add__(self, other: "ErrorStats") -> "ErrorStats":
-        return ErrorStats(
-            self.count + other.count,
-            math.hypot(self.norm, other.norm),
-            math.hypot(self.error_norm, other.error_norm),
-            max(self.max_error, other.max_error),
-            self.overflowed + other.overflowed,
-            self.flushed + other.flushed,
-        )
+        return ErrorStats(**vars(self)).__iadd__(other)
 
     @property
     def relative_rms(self) -> float:
