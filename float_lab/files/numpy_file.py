@@ -215,7 +215,10 @@ def write_npz(path: Path, arrays: Mapping[str, np.ndarray | LazyArray], attrs: M
 
 
 def _write_array(file: IO[bytes], array: np.ndarray | LazyArray) -> None:
-    header = ascii({"descr": npy.dtype_to_descr(element_of(array)), "fortran_order": False, "shape": array.shape})
+    shape, fortran = array.shape, isinstance(array, np.ndarray) and array.flags.fnc
+    if isinstance(array, np.ndarray) and fortran:  # stored as it lies, as `np.save` does
+        array = array.T
+    header = ascii({"descr": npy.dtype_to_descr(element_of(array)), "fortran_order": fortran, "shape": shape})
     version, width = (1, 2) if len(header) < 65_000 else (2, 4)
     text = (header + " " * (-(len(header) + 9 + width) % 64) + "\n").encode()  # values start on a multiple of 64 bytes
     if 8 + width + len(text) > _HEADER_LIMIT:

@@ -130,8 +130,8 @@ def choosing(case, source, work):
     report("choose", f"{case}, compare three formats", ours, {"ml_dtypes": seconds(by_numpy)}, **work)
 
 
-def run(*command):
-    subprocess.run(command, check=True, capture_output=True)
+def run(*command, cwd=None):
+    subprocess.run(command, check=True, capture_output=True, cwd=cwd)
 
 
 def commands(case, source):
@@ -140,6 +140,28 @@ def commands(case, source):
     script = writing(out, lambda p: run(sys.executable, "-c", TORCH_SCRIPT, source, p))
     report("command", f"{case}, convert to bf16", ours, {"torch script": script})
     report("command", f"{case}, info", seconds(lambda: run(*COMMAND, "info", source)), {})
+
+
+def other_commands(folder):
+    report("command", "--help", seconds(lambda: run(*COMMAND, "--help")), {"limit": 0.5}, target=1)
+    np.save(folder / "small.npy", normal(100))
+    lines = ["formats", "show 0.1", "compare small.npy", "samples samples.h5 --force", "devices", "demo"]
+    for line in lines:
+        command = [*COMMAND, *line.split()]
+        report("command", line.split()[0], seconds(lambda command=command: run(*command, cwd=folder), least=1), {})
+
+
+def growth(folder):
+    """Ten times the tensors, against ten times the time of the usual 5,000."""
+    out, times = folder / "out.safetensors", []
+    for count in (5000, 50_000):
+        tensors = dict.fromkeys(map(str, range(count)), normal(8, 32))
+        source = folder / f"{count}.safetensors"
+        save = writing(source, lambda p, tensors=tensors: fl.save(p, tensors))
+        convert = writing(out, lambda p, source=source: fl.convert(source, p, "bf16"))
+        times.append({"save": save, "load": seconds(lambda source=source: fl.load(source)), "convert": convert})
+    for job, time in times[1].items():
+        report("growth", f"{job} 50,000 tiny tensors", time, {"10 times 5,000": 10 * times[0][job]})
 
 
 def reading_gguf(folder):
@@ -174,8 +196,10 @@ def main(folder):
             choosing(case, source, work)
         if "command" in groups:
             commands(case, source)
-    if wanted("help"):
-        report("command", "--help", seconds(lambda: run(*COMMAND, "--help")), {"limit": 0.5}, target=1)
+    if wanted("other commands"):
+        other_commands(folder)
+    if wanted("growth"):
+        growth(folder)
     if wanted("GGUF"):
         reading_gguf(folder)
     harness.save("files")
