@@ -291,3 +291,24 @@ def test_a_buffer_needs_no_usage_but_storage():
     assert np.array_equal(gpu.record(gpu.linear, t, w)(t, w), x @ x.T)
     with pytest.raises(fl.QuantizeError, match="overflows"):
         gpu.quantize(t, "e2m1")
+
+
+def test_to_buffer_fills_a_buffer_of_yours():
+    raw, x = gpu.device().wgpu, np.arange(1, 17, dtype=np.float32).reshape(4, 4)
+    mine = raw.create_buffer_with_data(data=np.full(20, 7, np.float32), usage="STORAGE|COPY_SRC|COPY_DST")
+    assert gpu.to_buffer(x, buffer=mine) is mine
+    gpu.to_buffer(gpu.from_buffer(mine, (4, 4))[1:], buffer=mine)
+    assert np.frombuffer(raw.queue.read_buffer(mine), np.float32).tolist() == [*x[1:].flat, *x[3], 7, 7, 7, 7]
+    with pytest.raises(ValueError, match="the buffer has 80"):
+        gpu.to_buffer(np.ones(21), buffer=mine)
+    with pytest.raises(ValueError, match="COPY_DST"):
+        gpu.to_buffer(x, buffer=raw.create_buffer(size=64, usage="VERTEX"))
+    gone = raw.create_buffer(size=64, usage="VERTEX|COPY_DST")
+    gone.destroy()
+    with pytest.raises(wgpu.GPUError, match="destroyed"):
+        gpu.to_buffer(x, buffer=gone)
+
+
+def test_own_kernel_starts_each_value_with_fresh_private_variables():
+    counter = gpu.kernel("calls += 1.0; return calls;", helpers="var<private> calls: f32;")
+    assert np.array_equal(counter(2000), np.ones(2000))

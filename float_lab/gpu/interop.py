@@ -19,7 +19,7 @@ from .pool import ALIGNMENT, Buffer
 from .runtime import Device, device
 from .strides import as_shape
 from .tensors import PackedTensor, Tensor, operand
-from .transfer import clear, copy_bytes
+from .transfer import copy_bytes
 from ..quant.layout import Layout
 from ..quant.lookup import get_format
 
@@ -56,13 +56,25 @@ def from_buffer(
     return Tensor(data, layout.shape) if fmt == get_format("fp32") else PackedTensor(layout, {"codes": data})
 
 
-def to_buffer(x: Any, usage: Any = "STORAGE|COPY_SRC") -> wgpu.GPUBuffer:
-    "A new wgpu buffer, yours to keep, with the values of `x` as dense float32. COPY_DST is added to `usage`."
+def to_buffer(
+    x: Any,
+    usage: Any = "STORAGE|COPY_SRC",  # of a new buffer; COPY_DST is added
+    buffer: wgpu.GPUBuffer | None = None,  # one of yours to fill from its start, which is quicker than making one
+) -> wgpu.GPUBuffer:
+    "A wgpu buffer, yours to keep, with the values of `x` as dense float32."
     source, target = operand(x).dense(), _not_recording(device())
-    usage = f"{usage}|COPY_DST" if isinstance(usage, str) else usage | wgpu.BufferUsage.COPY_DST
-    raw = target.create_buffer(source.nbytes, usage)
-    copy_bytes(source.buffer, 4 * source.offset, Buffer(target, raw, source.nbytes), 0, source.nbytes)
-    return raw
+    if buffer is None:
+        usage = f"{usage}|COPY_DST" if isinstance(usage, str) else usage | wgpu.BufferUsage.COPY_DST
+        buffer = target.create_buffer(source.nbytes, usage)
+    _own(buffer, wgpu.GPUBuffer, wgpu.BufferUsage.COPY_DST, "COPY_DST")
+    if buffer.size < source.nbytes:
+        raise ValueError(f"shape {source.shape} of float32 takes {source.nbytes} bytes; the buffer has {buffer.size}")
+    source = source.copy() if source.buffer.raw is buffer else source
+    target.admit(source.buffer, filled := Buffer(target, buffer, source.nbytes))
+    if source.size:
+        native.write(target.wgpu, buffer, bytearray(4))  # raises on a destroyed buffer, where the copy would abort
+        copy_bytes(source.buffer, 4 * source.offset, filled, 0, source.nbytes)
+    return buffer
 
 
 def _not_recording(target: Device) -> Device:
@@ -129,15 +141,18 @@ def to_texture(
     texels = _Texels(texture)
     if source.shape != texels.shape:
         raise ValueError(f"this {texture.format} texture takes a tensor of shape {texels.shape}, got {source.shape}")
-    padded = Tensor.empty(texels.padded)
-    clear(padded.buffer)
-    apply("x", {"x": source}, out=padded[:, : texture.width])
+    padded = source
+    if source.shape != texels.padded or source.offset or not source.is_contiguous or not source.buffer.pool:
+        padded = Tensor.empty(texels.padded)
+        apply("x", {"x": source}, out=padded[:, : texture.width])
     if texels.bytes == 1:
         lanes = {name: padded.reshape(-1, 4)[:, i] for i, name in enumerate("rgba")}
         codes = [f"(u32(round(saturate({name}) * 255.0)) << {8 * i}u)" for i, name in enumerate(texels.order)]
         buffer = apply(f"bitcast<f32>({' | '.join(codes)})", lanes).buffer
+    elif texels.bytes == 2:
+        buffer = gpu.quantize(padded, "fp16", saturate=True, check=False).parts["codes"]
     else:
-        buffer = padded.buffer if texels.bytes == 4 else gpu.quantize(padded, "fp16", saturate=True).parts["codes"]
+        buffer = padded.buffer
     texels.copy(buffer, to_texture=True)
     return texture
 
