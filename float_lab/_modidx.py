@@ -361,6 +361,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'float_lab.gpu.custom._pass': ('gpu/custom.html#_pass', 'float_lab/gpu/custom.py'),
                                       'float_lab.gpu.custom._refuse_cut_loops': ( 'gpu/custom.html#_refuse_cut_loops',
                                                                                   'float_lab/gpu/custom.py'),
+                                      'float_lab.gpu.custom._visits': ('gpu/custom.html#_visits', 'float_lab/gpu/custom.py'),
                                       'float_lab.gpu.custom.elementwise': ('gpu/custom.html#elementwise', 'float_lab/gpu/custom.py'),
                                       'float_lab.gpu.custom.kernel': ('gpu/custom.html#kernel', 'float_lab/gpu/custom.py')},
             'float_lab.gpu.decoding': { 'float_lab.gpu.decoding._finite_steps': ( 'gpu/decoding.html#_finite_steps',

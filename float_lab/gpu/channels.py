@@ -20,9 +20,10 @@ def _interleave(sources: list[Any]) -> Tensor:
         raise ValueError(f"mixin takes one to four tensors of the same shape; {found or 'none was given'}")
     # The last axis of 4 is exactly one vector of the element-wise kernel.
     expression = f"vec4<f32>({', '.join(name if name in given else '0.0' for name in 'rgba')})[lane_]"
-    texels = Tensor.empty((*shapes.pop(), 4))
+    shape = (*shapes.pop(), 4)
+    texels = apply(expression, {name: Tensor(t.buffer, shape, (*t.strides, 0), t.offset) for name, t in given.items()})
     texels.buffer.is_rgba = True
-    return apply(expression, {name: source[..., None] for name, source in given.items()}, out=texels)
+    return texels
 
 
 def mixin(r: Any = None, g: Any = None, b: Any = None, a: Any = None) -> Tensor:
@@ -30,7 +31,7 @@ def mixin(r: Any = None, g: Any = None, b: Any = None, a: Any = None) -> Tensor:
     texels = _interleave([r, g, b, a])
     for channel, source in enumerate((r, g, b, a)):
         if type(source) is Tensor:
-            source._place = texels[..., channel].place
+            source._place = (texels.buffer, texels.strides[:-1], channel if texels.size else 0)
     return texels
 
 
