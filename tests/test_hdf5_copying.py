@@ -7,7 +7,9 @@ import xarray
 from hdf5_helpers import assert_same, assert_same_bits, load, normal, write
 
 import float_lab as fl
-from float_lab.hdf5.copying import FillError, copy_file, roles
+from float_lab.hdf5.coordinates import roles
+from float_lab.hdf5.copying import copy_file
+from float_lab.hdf5.fills import FillError
 from float_lab.hdf5.reader import Hdf5Reader
 
 
@@ -15,8 +17,8 @@ def copy(path, fmt, follow_external=False, **options):
     out = path.with_name(f"{fmt}.h5")
     with Hdf5Reader(path, follow_external) as reader, fl.Writer(out) as writer:
 
-        def convert(name, array, role):
-            if fmt and role != "coordinate" and "keep" not in name:
+        def convert(name, array):
+            if fmt and roles(reader).get(name) != "coordinate" and "keep" not in name:
                 writer[name] = fl.quantize(array[...], fmt, **options)
 
         copy_file(reader, writer, convert, **options)

@@ -86,7 +86,7 @@ class FortranArray(LazyArray):
 
     def __getitem__(self, key: Any) -> Any:
         picks, rest = split_index(key, self.shape)
-        return self._stored._gather(picks[::-1]).T[rest]
+        return self._stored.gather(picks[::-1]).T[rest]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         pieces = [self[box].ravel() for box in flat_boxes(self.shape, start, stop)]

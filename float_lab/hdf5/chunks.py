@@ -11,7 +11,6 @@ import threading
 import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,9 +21,10 @@ from ..core.threads import jit
 CHUNK = 1 << 18  # values; a chunk then fits a core's cache, and the 1 MB chunk cache of other HDF5 readers
 
 # %% ../../nbs/hdf5/05_chunks.ipynb #4694e428
-@lru_cache(maxsize=256)
 def chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     "Chunks of at most `CHUNK` consecutive values that waste the least room."
+    if math.prod(shape) <= 1 << 10:
+        return shape
     axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= CHUNK)
     length, row = shape[axis], math.prod(shape[axis + 1 :])
     most, aligned = min(CHUNK // row, length), 8 // math.gcd(row, 8)
@@ -149,11 +149,15 @@ class RecentChunks:
         self.budget, self.used, self.lock = budget, 0, threading.Lock()
         self.chunks: dict[Hashable, np.ndarray] = {}
 
-    def get(self, key: Hashable, make: Callable[[], np.ndarray]) -> np.ndarray:
-        "The chunk under `key`, from `make` if it is not kept."
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self.chunks
+
+    def get(self, key: Hashable, make: Callable[[Any], np.ndarray], source: Any) -> np.ndarray:
+        "The chunk under `key`, from `make(source)` if it is not kept. It is read-only."
         if (data := self.chunks.get(key)) is not None:
             return data
-        data = make()
+        data = make(source)
+        data.flags.writeable = False
         if self.lock.acquire(blocking=False):  # never waits, so a fork cannot leave it stuck
             try:
                 self.used += data.nbytes * (self.chunks.setdefault(key, data) is data)

@@ -8,15 +8,13 @@ __all__ = ['SLAB', 'UNBACKED_LIMIT', 'ByteRanges', 'LazyArray', 'check_claims']
 # %% ../../nbs/quant/30_lazy.ipynb #bfc27920
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from ..core.format import Format
-from ..core.indexing import Picks, split_index
-from ..core.ranges import Box, box_shape, flat_boxes
+from ..core.indexing import Sliceable, flat_run, split_index
+from ..core.ranges import flat_boxes
 from .decoding import decode_range
 from .layout import Layout
 from .quantized import Quantized
@@ -26,7 +24,6 @@ SLAB = 1 << 22  # values that a stream holds at a time
 UNBACKED_LIMIT = 1 << 28  # bytes of an array that a file may claim without storing them
 _NO_PARTS: dict[str, Any] = {}
 _BAND = 1 << 27  # bytes that a stream may read at a time
-_READ_COST = 1 << 14  # a read costs about as much as decoding this many values
 
 # %% ../../nbs/quant/30_lazy.ipynb #2731666d
 class ByteRanges:
@@ -43,7 +40,7 @@ class ByteRanges:
         return self.read(start, max(start, stop))
 
 # %% ../../nbs/quant/30_lazy.ipynb #c9e46cfe
-class LazyArray:
+class LazyArray(Sliceable):
     "An array in a file. Indexing reads only what is asked for, and gives decoded values."
 
     def __init__(
@@ -75,9 +72,13 @@ class LazyArray:
         return self._parts
 
     @property
-    def grain(self) -> int:
-        "Reads are cheapest in multiples of this many values."
-        return 1
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.layout.stored_shape if self.layout else self.shape
+
+    @property
+    def identity(self) -> Any:
+        "What the names of one tensor have in common: HDF5's links can give it several."
+        return self.name
 
     @property
     def unbacked(self) -> int:
@@ -111,7 +112,7 @@ class LazyArray:
             return
         # Compressed tiles are read a band at a time, or in as large a part of one as memory allows.
         most = _BAND // max(self.dtype.itemsize, 1)
-        unit = next((unit for unit in (self.grain, *self._steps) if 0 < unit <= most), 1)
+        unit = next((unit for unit in (self.grain, *self.steps) if 0 < unit <= most), 1)
         step = max((size if unit == self.grain else most) // unit, 1) * unit
         for start in range(0, self.size, step):
             stop = min(start + step, self.size)
@@ -134,16 +135,19 @@ class LazyArray:
                 yield {part: self.parts[part][start : min(start + size, nbytes)]}
 
     def __getitem__(self, key: Any) -> Any:
-        if key is ... and self._moved_axis is None:
-            check_claims([self])
-            return self.read(0, self.size).reshape(self.shape)
+        axis = self._moved_axis
+        if axis is None and (run := (0, self.size, self.shape) if key is ... else flat_run(key, self.shape)):
+            start, stop, shape = run
+            if (stop - start) * self.dtype.itemsize > UNBACKED_LIMIT:
+                check_claims([self])
+            values = self.read(start, stop)
+            return values.reshape(shape) if shape or key is ... else values[0]
         picks, rest = split_index(key, self.shape)
         if math.prod(map(len, picks)) * self.dtype.itemsize > UNBACKED_LIMIT:
             check_claims([self])
-        axis = self._moved_axis
         if axis is None:
-            return self._gather(picks)[rest]
-        return np.moveaxis(self._gather([*picks[:axis], *picks[axis + 1 :], picks[axis]]), -1, axis)[rest]
+            return self.gather(picks)[rest]
+        return np.moveaxis(self.gather([*picks[:axis], *picks[axis + 1 :], picks[axis]]), -1, axis)[rest]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -165,58 +169,6 @@ class LazyArray:
     @property
     def _moved_axis(self) -> int | None:
         return self.layout.axis if self.layout else None
-
-    @cached_property
-    def _steps(self) -> list[int]:
-        shape = self.layout.stored_shape if self.layout else self.shape
-        return [math.prod(shape[axis + 1 :]) for axis in range(self.ndim)]
-
-    def _box_cost(self, box: Box) -> int:
-        "How many values `_read_box` handles."
-        return 1 + sum((side - 1) * step for side, step in zip(box_shape(box), self._steps, strict=True))
-
-    def _read_box(self, box: Box) -> np.ndarray:
-        "A box of the stored array, cut from the flat range between its corners."
-        start = sum(side.start * step for side, step in zip(box, self._steps, strict=True))
-        shape, last = box_shape(box), sum((side.stop - 1) * step for side, step in zip(box, self._steps, strict=True))
-        values = self.read(start, last + 1)
-        if values.size == math.prod(shape):
-            return values.reshape(shape)
-        return as_strided(values, shape, [step * values.strides[0] for step in self._steps])
-
-    def _gather(self, picks: list[Picks], out: np.ndarray | None = None) -> np.ndarray:
-        "The values at every combination of `picks`: in one read, in one for each row, or each half by itself."
-        shape = tuple(map(len, picks))
-        if 0 in shape:
-            return np.empty(shape, self.dtype)
-        box = tuple(slice(int(along[0]), int(along[-1]) + 1) for along in picks)
-        cost, size = self._box_cost(box), math.prod(shape)
-        if cost == size and out is None:
-            return self._read_box(box)
-        out = np.empty(shape, self.dtype) if out is None else out
-        axis = next((axis for axis, length in enumerate(shape) if length > 1), 0)
-        row = (*box[:axis], slice(0, 1), *box[axis + 1 :])
-        row_cost, read_cost = self._box_cost(row), max(_READ_COST, self.grain)
-        cuts = [slice(None, None, along.step) if isinstance(along, range) else along - along[0] for along in picks]
-        worth_one_read = cost - size <= shape[axis] * read_cost
-        if worth_one_read and cost <= SLAB:
-            out[...] = _cut(self._read_box(box), cuts)
-        elif not worth_one_read and row_cost - size // shape[axis] <= _READ_COST == read_cost and row_cost <= SLAB:
-            cuts[axis] = slice(None)
-            for i, at in enumerate(map(int, picks[axis])):
-                values = self._read_box((*box[:axis], slice(at, at + 1), *box[axis + 1 :]))
-                out[(*[slice(None)] * axis, slice(i, i + 1))] = _cut(values, cuts)
-        else:
-            for half in (slice(shape[axis] // 2), slice(shape[axis] // 2, None)):
-                self._gather([*picks[:axis], picks[axis][half], *picks[axis + 1 :]], out[(*[slice(None)] * axis, half)])
-        return out
-
-
-def _cut(values: np.ndarray, cuts: list[Any]) -> np.ndarray:
-    "`values`, indexed along each axis in turn."
-    for axis, cut in enumerate(cuts):
-        values = values[(slice(None),) * axis + (cut,)]
-    return values
 
 # %% ../../nbs/quant/30_lazy.ipynb #fc9d26f4
 def check_claims(arrays: Iterable[LazyArray]) -> None:

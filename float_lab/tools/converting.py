@@ -16,6 +16,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from ..hdf5.nodes import Node
 
 from ..core.atomic import check_target
 from ..core.format import Format
@@ -24,16 +25,15 @@ from ..files.metadata import attrs_to_text
 from ..files.opening import File
 from ..files.saving import HDF5, SHARDS, FileType, check_options, file_type, save
 from ..hdf5.chunks import Filters
-from ..hdf5.copying import copy_file, roles
-from ..hdf5.links import walk
-from ..hdf5.tensors import attributes
+from ..hdf5.coordinates import roles
+from ..hdf5.copying import copy_file
 from ..hdf5.writer import Writer
 from ..quant.layout import Layout
 from ..quant.lazy import SLAB, LazyArray
 from ..quant.lookup import get_format, list_formats
 from ..quant.scheme import Scheme
 from .batches import Batches
-from .plan import Planner, identity
+from .plan import Planner
 from .report import Change, Conversion
 from .requantize import Converted, Parts, Rounding
 from .terminal import Tick, progress_bar
@@ -133,18 +133,18 @@ class _Job:
     def copy_structure(self, target: Path, overwrite: bool, options: dict[str, Any]) -> list[str]:
         assert self.file.hdf5 is not None
         how, filters = self.planner.how, {key: value for key, value in options.items() if key != "shard_size"}
-        names = {identity(array): name for name, array in reversed(self.arrays.items())}
+        names = {array.identity: name for name, array in reversed(self.arrays.items())}
 
-        def write(name: str, array: LazyArray, role: str | None) -> None:
-            names[identity(array)] = name
-            if isinstance(self.plan[name], Converted) or writer.filters != Filters():  # filters apply to all floats
+        def write(name: str, array: LazyArray) -> None:
+            names[array.identity] = name
+            if isinstance(self.plan[name], Converted) or writer.how.filters != Filters():  # filters apply to all floats
                 writer[name] = self._passing(name)
             else:
                 self.tick(array.size)
 
         with Writer(target, None, overwrite, **filters) as writer:
             copy_file(self.file.hdf5, writer, write, how.rounding, how.saturate)
-        return [name for name, array in self.arrays.items() if names[identity(array)] == name]
+        return [name for name, array in self.arrays.items() if names[array.identity] == name]
 
     def save_tensors(self, target: Path, overwrite: bool, options: dict[str, Any]) -> list[str]:
         tensors = {name: self._passing(name) for name in self.plan}
@@ -192,8 +192,8 @@ def _attrs_for(file: File, plan: Plan, output: FileType) -> dict[str, Any]:
     if file.hdf5 is None:
         return file.attrs
     attrs = dict(file.attrs)
-    for path, low in walk(file.hdf5.file.id, file.hdf5.follow_external):
-        own = attributes(low) if isinstance(low, h5py.h5g.GroupID | h5py.h5d.DatasetID) else {}
+    for path, found in file.hdf5.nodes.items():
+        own = found.attrs if isinstance(found, Node) and found.kind != h5py.h5g.TYPE else {}
         if isinstance(step := plan.get(path), Converted):
             own |= {key: value[()] for key, value in step.checked_markers().values.items() if key in own}
         attrs |= {f"{path}/{key}": value for key, value in own.items()}

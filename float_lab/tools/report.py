@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.format import Format
-from ..formats.fp8 import e5m2
 from ..formats.ieee import fp16, fp32
-from ..hdf5.types import hdf5_type
+from ..hdf5.types import hdf5_type, is_netcdf
 from ..quant.metrics import ErrorStats
 from ..quant.scheme import Scheme
 from .anatomy import size_text
@@ -144,13 +143,14 @@ def _error_lines(s: ErrorStats, converted: list[Change]) -> list[tuple[str, str]
 # %% ../../nbs/tools/24_report.ipynb #ff90dce6
 def _readers(conversion: Conversion) -> list[str]:
     formats = {change.format or change.after for change in conversion}
-    plain = [f for f in formats if isinstance(f, Format) and f != fp32] + [fp16] * ("fp16" in formats)
+    plain = [f for f in formats if isinstance(f, Format) and f != fp32]
     scaled = any(isinstance(f, Scheme) for f in formats)
     notes = ["only fl.load decodes the scaled tensors, which others see as groups of codes and scales"] * scaled
     notes.append(f"h5py, h5dump and h5netcdf read {'the rest' if scaled else 'it'}, on HDF5 1.10 or later")
-    if two_bytes := [f.name for f in plain if f != fp16 and hdf5_type(f).id.get_size() == 2]:
+    if is_netcdf(conversion.target):
+        notes.append("netCDF4 reads it too" if not scaled else "netCDF4 reads those too")
+    elif two_bytes := [f.name for f in plain if f != fp16 and hdf5_type(f).id.get_size() == 2]:
         notes.append(f"h5dump 1.14.6 prints {', '.join(sorted(two_bytes))} through fp16")
-    if conversion.is_netcdf:
-        crashes = " and ".join(f.name for f in (fp16, e5m2) if f in plain)
-        notes.append(f"netCDF4 1.7 crashes on {crashes}" if crashes else "netCDF4 reads it too")
+    if conversion.is_netcdf and not is_netcdf(conversion.target):
+        notes.append("for netCDF4, which can crash on small floats otherwise, end the name in .nc")
     return notes

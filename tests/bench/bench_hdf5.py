@@ -1,10 +1,12 @@
-"""HDF5 files beside plain h5py: one large tensor, 5,000 tiny ones, slices, filters, and one huge tensor.
+"""HDF5 files beside plain h5py: tensors of every size and number, slices, filters, and netCDF.
 
 Writes go from float32 to a new file, rounding included, and reads from a cached file to float32. h5py converts at a
 steady rate, so on the large tensor it is timed on a sixteenth of the values.
 """
 
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -15,6 +17,7 @@ import numpy as np
 from harness import report, save, seconds, wanted
 
 import float_lab as fl
+from float_lab.hdf5.samples import write_samples
 
 rng = np.random.default_rng(0)
 folder = tempfile.TemporaryDirectory()
@@ -33,7 +36,8 @@ def write_seconds(write, path, times=5):
 
 
 def h5py_write(tensors, name, **filters):
-    kind = fl.hdf5_type(name)
+    """Has HDF5 convert to the format. It has no scaled schemes, and is given float16 instead."""
+    kind = fl.hdf5_type(name if isinstance(fl.get_format(name), fl.Format) else "fp16")
     padded = kind.id.get_precision() % 8
     with h5py.File(theirs, "w") as file:
         for key, x in tensors.items():
@@ -47,6 +51,17 @@ def h5py_write(tensors, name, **filters):
 def h5py_read(path):
     with h5py.File(path) as file:
         return {key: dataset.astype(np.float32)[...] for key, dataset in file.items()}
+
+
+def h5py_save(tensors, **options):
+    with h5py.File(theirs, "w") as file:
+        for key, x in tensors.items():
+            file.create_dataset(key, data=x, **options)
+
+
+def h5py_load(path):
+    with h5py.File(path) as file:
+        return {key: dataset[...] for key, dataset in file.items()}
 
 
 def our_write(tensors, name, **filters):
@@ -76,21 +91,55 @@ def large():
         report(group, f"load {name}, still packed", seconds(lambda: fl.load(ours)), {}, **rate)
 
 
+def sizes():
+    """One float32 tensor, which h5py need not convert, and other inputs than contiguous float32."""
+    for count in (100, 1 << 20, 1 << 28):
+        x, times = np.resize(rng.standard_normal(min(count, 1 << 20), np.float32), count), 20 if count < 1 << 28 else 1
+        write = write_seconds(lambda x=x: fl.save(ours, {"x": x}), ours, times)
+        peer = write_seconds(lambda x=x: h5py_save({"x": x}), theirs, times)
+        report("hdf5 sizes", f"save {count:,} float32", write, {"h5py": peer})
+        theirs.unlink()
+        assert np.array_equal(fl.load(ours)["x"], x)
+        read, peer = seconds(lambda: fl.load(ours), least=2), seconds(lambda: h5py_load(ours), least=2)
+        report("hdf5 sizes", f"load {count:,} float32", read, {"h5py": peer})
+    x = rng.standard_normal((4096, 2048), np.float32)
+    for case, values in {"transposed": x.T, "float64": x.astype(np.float64)}.items():
+        write = write_seconds(lambda values=values: fl.save(ours, {"x": values}), ours, 3)
+        peer = write_seconds(lambda values=values: h5py_save({"x": values}), theirs, 3)
+        assert np.array_equal(h5py_load(ours)["x"], values)
+        report("hdf5 sizes", f"save 8 M {case}", write, {"h5py": peer})
+        write = write_seconds(lambda values=values: our_write({"x": values}, "tf32"), ours, 3)
+        peer = 8 * write_seconds(lambda values=values: h5py_write({"x": values[: len(values) // 8]}, "tf32"), theirs, 1)
+        report("hdf5 sizes", f"write 8 M {case} as tf32", write, {"h5py": peer})
+
+
 def tiny():
-    tensors = {f"layer{i}": x for i, x in enumerate(rng.standard_normal((5000, 100), np.float32))}
-    rate = dict(work=len(tensors), unit="tensors/s")
-    for name in ("fp32", "bf16", "tf32"):
-        write = write_seconds(lambda name=name: our_write(tensors, name), ours, 1)
-        peer = write_seconds(lambda name=name: h5py_write(tensors, name), theirs, 1)
-        assert np.array_equal(our_read(ours)["layer4999"], fl.round_to(tensors["layer4999"], name))
-        report("hdf5 tiny", f"write 5,000 {name}", write, {"h5py": peer}, **rate)
-        peers = {"h5py": seconds(lambda: h5py_read(theirs), least=1)}
-        report("hdf5 tiny", f"read 5,000 {name}", seconds(lambda: our_read(ours), least=1), peers, **rate)
+    for count, names in {5000: ("fp32", "bf16", "tf32", "q4_0"), 50_000: ("bf16",)}.items():
+        tensors = {f"layer{i}": x for i, x in enumerate(rng.standard_normal((count, 128), np.float32))}
+        rate = dict(work=count, unit="tensors/s")
+        for name in names:
+            write = write_seconds(lambda name=name, tensors=tensors: our_write(tensors, name), ours, 1)
+            peer = write_seconds(lambda name=name, tensors=tensors: h5py_write(tensors, name), theirs, 1)
+            assert np.array_equal(our_read(ours)["layer4999"], fl.round_to(tensors["layer4999"], name))
+            report("hdf5 tiny", f"write {count:,} {name}", write, {"h5py": peer}, **rate)
+            peers = {"h5py": seconds(lambda: h5py_read(theirs), least=1)}
+            report("hdf5 tiny", f"read {count:,} {name}", seconds(lambda: our_read(ours), least=1), peers, **rate)
+    h5py_save({f"layer{i}": np.ones(1 + i, np.float32) for i in range(2000)})
+    peers = {"h5py": seconds(lambda: h5py_load(theirs))}
+    report(
+        "hdf5 tiny",
+        "read 2,000 of different shapes",
+        seconds(lambda: fl.load(theirs)),
+        peers,
+        work=2000,
+        unit="tensors/s",
+    )
 
 
 def slices():
     x = rng.standard_normal((4096, 2048), np.float32)
     cases = {"one row": 1000, "10 rows": np.s_[1000:1010], "a column": np.s_[:, 5], "100 scattered rows": np.s_[::41]}
+    cases |= {"a 64 x 64 window": np.s_[500:564, 300:364], "every other column": np.s_[:512, ::2]}
     for name in ("fp32", "bf16", "tf32"):
         our_write({"x": x}, name, overwrite=True)
         with fl.open(ours) as file, h5py.File(ours) as plain:
@@ -115,6 +164,64 @@ def filters():
         with fl.open(theirs) as file, h5py.File(theirs) as plain:
             times = [seconds(lambda a=a: [a[i] for i in range(256)], least=1) for a in (file["x"], plain["x"])]
         report("hdf5 filters", f"256 rows of those {name} tiles, one by one", times[0], {"h5py": times[1]})
+
+
+def chunks():
+    """float32 as other programs cut it."""
+    x = np.resize(rng.standard_normal(1 << 20, np.float32).round(1), (4096, 4096))
+    rate = dict(work=x.size / 1e9, unit="G values/s")
+    cases = {
+        "unfiltered tiles": dict(chunks=(128, 128)),
+        "4,096 gzip tiles": dict(chunks=(64, 64), compression=1),
+        "65,536 tiny tiles": dict(chunks=(16, 16)),
+        "gzip columns": dict(chunks=(4096, 16), compression=1),
+        "lzf tiles": dict(chunks=(512, 1024), compression="lzf"),
+    }
+    for case, options in cases.items():
+        h5py_save({"x": x}, **options)
+        assert np.array_equal(fl.load(theirs)["x"], x)
+        peers = {"h5py": seconds(lambda: h5py_load(theirs), least=2)}
+        report("hdf5 chunks", f"read {case}", seconds(lambda: fl.load(theirs), least=2), peers, **rate)
+
+        def first_value(opener):
+            with opener(theirs) as file:
+                return file["x"][2000, 2000]
+
+        times = [seconds(lambda opener=opener: first_value(opener), budget=0.1) for opener in (fl.open, h5py.File)]
+        report("hdf5 chunks", f"open {case} for one value", times[0], {"h5py": times[1]})
+
+
+def netcdf():
+    """A compressed climate grid with gaps, beside xarray saving it as 16-bit integers."""
+    import xarray
+
+    air = 280 + 10 * rng.standard_normal((64, 256, 512), np.float32)
+    air[:, :50] = np.nan
+    source, target = Path(folder.name, "in.nc"), Path(folder.name, "out.nc")
+    encoding = {"zlib": True, "complevel": 1, "_FillValue": -9999}
+    xarray.Dataset({"air": (("time", "y", "x"), air)}).to_netcdf(source, encoding={"air": encoding})
+
+    def with_xarray():
+        with xarray.open_dataset(source) as data:
+            data.to_netcdf(target, encoding={"air": encoding | {"dtype": "i2", "scale_factor": 0.02}})
+
+    peers = {"xarray": write_seconds(with_xarray, target, 1)}
+    convert = write_seconds(lambda: fl.convert(source, target, "fp16"), target, 1)
+    with xarray.open_dataset(target) as data:
+        assert np.array_equal(data["air"][0], fl.round_to(air[0], "fp16"), equal_nan=True)
+    report("hdf5 netcdf", "convert 8 M values to fp16", convert, peers, work=air.size / 1e9, unit="G values/s")
+
+
+def cold():
+    """A new process that reads one small tensor, and the samples file."""
+    our_write({"x": rng.standard_normal(100, np.float32)}, "tf32", overwrite=True)
+    scripts = (
+        f"import float_lab; float_lab.open({str(ours)!r})['x'][:]",
+        f"import h5py; h5py.File({str(ours)!r})['x'][:]",
+    )
+    times = [seconds(lambda code=code: subprocess.run([sys.executable, "-c", code], check=True)) for code in scripts]
+    report("hdf5 cold", "start Python and read 100 tf32 values", times[0], {"h5py": times[1]})
+    report("hdf5 cold", "write the samples file", write_seconds(lambda: write_samples(ours), ours, 2), {})
 
 
 def huge():
@@ -150,7 +257,7 @@ def huge():
 
 
 with folder:
-    for group in (large, tiny, slices, filters, huge):
+    for group in (large, sizes, tiny, slices, filters, chunks, netcdf, cold, huge):
         if wanted(f"hdf5 {group.__name__}"):
             group()
 save("hdf5")
