@@ -20,6 +20,18 @@ from .words import TILE, inlined, peek, poke, scratch
 def _lane(bits: int) -> int:
     return 8 if bits <= 8 else 16 if bits <= 16 else 32
 
+
+@inlined
+def _put(codes: Any, kind: Any, size: int, data: Any) -> None:
+    for i in range(codes.size):
+        poke(data, size * i, kind(codes[i]))
+
+
+@inlined
+def _take(data: Any, kind: Any, size: int, codes: Any) -> None:
+    for i in range(codes.size):
+        codes[i] = peek(data, size * i, kind)
+
 # %% ../../nbs/core/06_packing.ipynb #46c1363a
 @inlined
 def _steps(lane: int, bits: int) -> Any:
@@ -51,16 +63,15 @@ def pack_loop(codes: Any, bits: int, out: Any) -> None:
     for first in range(0, codes.size, TILE):
         run, target = codes[first : first + TILE], out[first * bits // 8 :]
         lanes = target if bits == lane else room
-        for i in range(run.size):
-            if lane == 8:
-                poke(lanes, i, np.uint8(run[i]))
-            elif lane == 16:
-                poke(lanes, 2 * i, np.uint16(run[i]))
-            else:
-                poke(lanes, 4 * i, np.uint32(run[i]))
+        if lane == 8:
+            _put(run, np.uint8, 1, lanes)
+        elif lane == 16:
+            _put(run, np.uint16, 2, lanes)
+        else:
+            _put(run, np.uint32, 4, lanes)
         if bits == lane:
             continue
-        end, before = run.size * lane // 8, uint64(0)
+        end = run.size * lane // 8
         poke(room, end, uint64(0))
         for i in range(end // 8 + 1):
             word = peek(room, 8 * i, np.uint64)
@@ -69,10 +80,12 @@ def pack_loop(codes: Any, bits: int, out: Any) -> None:
         if width == 32:  # four-bit codes, which need no shifting
             for i in range(end // 8 + 1):
                 poke(joined, 4 * i, np.uint32(peek(room, 8 * i, np.uint64)))
-        for i in range(0 if width == 32 else end // 8 + 2):
-            word, skipped = peek(room, 8 * i, np.uint64), i * width & 7
-            poke(joined, i * width >> 3, word << uint64(skipped) | before >> uint64(width - skipped))
-            before = word
+        else:
+            at, filled, before = 0, 0, uint64(0)
+            for i in range(end // 8 + 2):
+                word = peek(room, 8 * i, np.uint64)
+                poke(joined, at, word << uint64(filled) | before >> uint64(width - filled))
+                at, filled, before = at + (filled + width >> 3), filled + width & 7, word
         for i in range((run.size * bits + 7) // 8):
             target[i] = joined[i]
 
@@ -91,19 +104,22 @@ def unpack_loop(data: Any, bits: int, codes: Any) -> None:
             if width == 32:
                 for i in range(words):
                     poke(room, 8 * i, uint64(peek(packed, 4 * i, np.uint32)))
-            for i in range(0 if width == 32 else words):
-                at, skipped = i * width >> 3, uint64(i * width & 7)
-                high = peek(packed, at + 1, np.uint64) << (uint64(8) - skipped) if bits == 31 else uint64(0)
-                poke(room, 8 * i, peek(packed, at, np.uint64) >> skipped | high)
+            else:
+                at, skipped = 0, 0
+                for i in range(words):
+                    high = peek(packed, at + 1, np.uint64) << uint64(8 - skipped) if bits == 31 else uint64(0)
+                    poke(room, 8 * i, peek(packed, at, np.uint64) >> uint64(skipped) | high)
+                    at, skipped = at + (skipped + width >> 3), skipped + width & 7
             for i in range(words):
                 word = _open(peek(room, 8 * i, np.uint64), halves)
                 word = _open(_open(word, pairs), bytes_) if lane == 8 else _open(word, pairs) if lane == 16 else word
                 poke(room, 8 * i, word)
-        for i in range(run.size):
-            if lane == 8:
-                run[i] = peek(lanes, i, np.uint8)
-            else:
-                run[i] = peek(lanes, 2 * i, np.uint16) if lane == 16 else peek(lanes, 4 * i, np.uint32)
+        if lane == 8:
+            _take(lanes, np.uint8, 1, run)
+        elif lane == 16:
+            _take(lanes, np.uint16, 2, run)
+        else:
+            _take(lanes, np.uint32, 4, run)
 
 # %% ../../nbs/core/06_packing.ipynb #6f4e87a3
 _SPAN = 1 << 21

@@ -19,9 +19,9 @@ from .words import TILE, anatomy, inlined, normalised, pun, shift_left, shift_ri
 # %% ../../nbs/core/04_values.ipynb #006d0779
 @inlined
 def _decode(codes: Any, out: Any, fields: Any, special: Any) -> Any:
-    numbers = to_fixed_tuple(fields, 12)
-    mantissa_bits, rebias, as_is, subnormals, magnitude_mask, sign_mask, sign_shift = numbers[1:8]
-    max_code, inf_code, lone_nan, payload = numbers[8:]
+    numbers = to_fixed_tuple(fields, 14)
+    mantissa_bits, rebias, lift_under, zero_code, magnitude_mask, sign_mask, sign_shift = numbers[1:8]
+    subnormal_under, max_code, inf_code, lone_nan, payload, quiet = numbers[8:]
     word = type(mantissa_bits)
     sign_at, float_mantissa, float_bias = anatomy(mantissa_bits)
     leading_one = shift_left(word(1), float_mantissa)
@@ -32,15 +32,15 @@ def _decode(codes: Any, out: Any, fields: Any, special: Any) -> Any:
         magnitude = word(code & magnitude_mask)
         seen, top = word(seen | code), max(top, magnitude)
         moved = shift_left(magnitude, word(float_mantissa - mantissa_bits))
-        lifted = normalised(moved) if subnormals > as_is else moved
+        lifted = normalised(moved) if moved < lift_under else moved
         bits = word(lifted + shift_left(rebias, float_mantissa))
         if special is not None:
             fraction, exponent = word(lifted & (leading_one - 1)), word((lifted >> float_mantissa) + rebias)
             subnormal = shift_right(word(fraction | leading_one), word((1 - exponent) & sign_at))
-            bits = bits if (exponent > 0) | (as_is != 0) else subnormal
-        bits = word(0) if word(magnitude | (subnormals ^ 1)) == 0 else bits
+            bits = subnormal if exponent < subnormal_under else bits
+        bits = word(0) if magnitude == zero_code else bits
         if special is not None:
-            nan = word(infinity | (fraction if payload else leading_one >> 1))
+            nan = word(infinity | fraction & payload | quiet)
             bits = nan if (magnitude > max_code) | (code == lone_nan) else bits
             bits = infinity if magnitude == inf_code else bits
         out[i] = pun(word(bits | shift_left(word(code & sign_mask), sign_shift)))
@@ -68,10 +68,13 @@ def decoding_fields(f: Format) -> np.ndarray:
     rebias = floats.maxexp - 1 - f.bias
     as_is = f.subnormals and rebias == 0  # its subnormals are the float's own, as in bf16
     ordinary = (as_is or f.emin - f.mantissa_bits >= floats.minexp) and not f.nan_is_negative_zero
-    layout = [f.mantissa_bits, rebias, as_is, f.subnormals, f.magnitude_mask, f.sign_mask, floats.bits - f.bits]
+    never, leading_one = -(1 << floats.bits - 1), 1 << floats.nmant
+    lift_under, zero_code = leading_one if f.subnormals and not as_is else never, 0 if f.subnormals else never
+    layout = [f.mantissa_bits, rebias, lift_under, zero_code, f.magnitude_mask, f.sign_mask, floats.bits - f.bits]
     inf_code = -1 if f.inf_code is None else f.inf_code
     lone_nan = f.sign_mask if f.nan_is_negative_zero else -1
-    specials = [f.max_code, inf_code, lone_nan, f.specials == "ieee"]
+    payload, quiet = (-1, 0) if f.specials == "ieee" else (0, leading_one >> 1)
+    specials = [never if as_is else 1, f.max_code, inf_code, lone_nan, payload, quiet]
     return np.array([ordinary, *layout, *specials]).astype(f"i{f.value_dtype.itemsize}")
 
 

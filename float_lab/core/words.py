@@ -93,7 +93,9 @@ def peek(typing: Any, data: Any, at: Any, kind: Any) -> Any:
     "The word of a NumPy type that begins at any byte of `data`. Nothing checks the bounds."
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(address(context, builder, data, *args[:2], context.get_value_type(kind.dtype)), align=1)
+        return builder.load(
+            address(context, builder, data, args[0], args[1], context.get_value_type(kind.dtype)), align=1
+        )
 
     return kind.dtype(data, types.intp, kind), build
 
@@ -103,7 +105,7 @@ def poke(typing: Any, data: Any, at: Any, word: Any) -> Any:
     "Write `word` likewise."
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], address(context, builder, data, *args[:2], args[2].type), align=1)
+        builder.store(args[2], address(context, builder, data, args[0], args[1], args[2].type), align=1)
 
     return types.void(data, types.intp, word), build
 

@@ -91,7 +91,7 @@ def _fill_16(typing: Any, out: Any, at: Any, x: Any) -> Any:
         copies = ir.VectorType(args[2].type, 16)(ir.Undefined)
         for lane in range(16):
             copies = builder.insert_element(copies, args[2], ir.IntType(32)(lane))
-        builder.store(copies, address(context, builder, out, *args[:2], copies.type), align=1)
+        builder.store(copies, address(context, builder, out, args[0], args[1], copies.type), align=1)
 
     return types.void(out, types.intp, x), build
 

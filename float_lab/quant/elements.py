@@ -32,8 +32,9 @@ def _factor(scale: Any, tensor_scale: Any, by_reciprocal: bool) -> Any:
 def _to_elements(values: Any, factor: Any, zero: Any, minimum: Any, by_reciprocal: bool, out: Any) -> None:
     "The values in units of their scale, not yet rounded. The zero point is added only `by_reciprocal`."
     for i in range(values.size):
-        element = (values[i] - minimum[i]) * factor[i] + zero[i] if by_reciprocal else values[i] / factor[i]
-        out[i] = element if factor[i] == factor[i] else np.float32(0)
+        value, by, plus, minus = values[i], factor[i], zero[i], minimum[i]
+        element = (value - minus) * by + plus if by_reciprocal else value / by
+        out[i] = element if by == by else np.float32(0)
 
 
 @jit
