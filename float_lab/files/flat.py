@@ -112,6 +112,8 @@ def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
 class FlatArray(LazyArray):
     "Values of a NumPy type, one after another in C order."
 
+    read_cost = 1 << 12
+
     def __init__(self, data: ByteRanges, shape: tuple[int, ...], stored: np.dtype, name: str, source: str) -> None:
         super().__init__(shape, stored if stored.isnative else stored.newbyteorder("="), None, None, name, source)
         self._data, self._stored = data, stored

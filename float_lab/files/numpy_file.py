@@ -34,7 +34,7 @@ def read_npy(file: OpenFile) -> Contents:
     return Contents({name: _array_in(file.span(name, 0, file.size), name, file.source)})
 
 
-def _array_in(data: ByteRanges, name: str, source: str) -> LazyArray:
+def _array_in(data: ByteRanges, name: str, source: str, kind: type[FlatArray] = FlatArray) -> LazyArray:
     start = data[:12].tobytes()
     width = 2 if start[6:7] == b"\x01" else 4
     offset = 8 + width + int.from_bytes(start[8 : 8 + width], "little")
@@ -58,8 +58,8 @@ def _array_in(data: ByteRanges, name: str, source: str) -> LazyArray:
         raise ValueError(f"tensor {name!r} is followed by {spare:,} more bytes: damage, or further arrays")
     values = ByteRanges(nbytes, partial(_shifted, data, offset))
     if fortran and len(shape) > 1:
-        return FortranArray(FlatArray(values, shape[::-1], dtype, name, source))
-    return FlatArray(values, shape, dtype, name, source)
+        return FortranArray(kind(values, shape[::-1], dtype, name, source))
+    return kind(values, shape, dtype, name, source)
 
 # %% ../../nbs/files/04_numpy.ipynb #d684d349
 _MAGIC = [npy.MAGIC_PREFIX + bytes([version]) for version in (1, 2, 3)]
@@ -79,6 +79,8 @@ def _shifted(data: ByteRanges, offset: int, start: int, stop: int) -> np.ndarray
 # %% ../../nbs/files/04_numpy.ipynb #f784578c
 class FortranArray(LazyArray):
     "The transpose of the array `stored`."
+
+    is_seekable = False
 
     def __init__(self, stored: LazyArray) -> None:
         super().__init__(stored.shape[::-1], stored.dtype, name=stored.name, source=stored.source)
@@ -102,6 +104,10 @@ class FortranArray(LazyArray):
                 yield from memory_slabs(self[box], size)
 
 # %% ../../nbs/files/04_numpy.ipynb #60dd37ff
+class _ZippedArray(FlatArray):
+    is_seekable = False  # it is inflated, and its checksum taken, from start to end
+
+
 class _Member:
     "The bytes of one member of a zip archive."
 
@@ -168,7 +174,7 @@ def read_npz(file: OpenFile) -> Contents:
         if info.filename == _ATTRS:
             text = _member_bytes(file, info, name)[:].tobytes()
         elif (info.file_size or not name.endswith("/")) and not name.startswith("__MACOSX/"):
-            contents.add(_array_in(_member_bytes(file, info, name), name, file.source))
+            contents.add(_array_in(_member_bytes(file, info, name), name, file.source, _ZippedArray))
     contents.attrs = attrs_from_text(parse_object(text, "the list of attributes"))
     return contents
 

@@ -81,6 +81,11 @@ class LazyArray(Sliceable):
         return self.name
 
     @property
+    def is_seekable(self) -> bool:
+        "Whether `read` is as good as `slabs`: in C order, and as cheap for ranges in any order and on any thread."
+        return self.grain == 1 and self._moved_axis is None
+
+    @property
     def unbacked(self) -> int:
         "Bytes that the file claims for this array beyond what it can hold."
         return 0

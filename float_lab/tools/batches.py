@@ -17,14 +17,14 @@ import numpy as np
 from ..core.threads import map_spans
 from ..quant.checks import QuantizeError
 from ..quant.decoding import decode_range
-from ..quant.encoding import encoder_for
+from ..quant.encoding import Parts, encoder_for
 from ..quant.extremes import needs_extremes
 from ..quant.inputs import reader, widen
 from ..quant.layout import Layout
 from ..quant.lazy import SLAB
 from ..quant.metrics import ErrorStats
 from ..quant.stream import SlabQuantizer
-from .requantize import Converted, Original, Parts, Rounding, one_ahead
+from .requantize import Converted, Original, Rounding, one_ahead
 
 # %% ../../nbs/tools/22_batches.ipynb #a3fb7f39
 T = TypeVar("T")

@@ -16,7 +16,6 @@ from typing import Any
 
 import h5py
 import numpy as np
-from ..hdf5.nodes import Node
 
 from ..core.atomic import check_target
 from ..core.format import Format
@@ -27,7 +26,9 @@ from ..files.saving import HDF5, SHARDS, FileType, check_options, file_type, sav
 from ..hdf5.chunks import Filters
 from ..hdf5.coordinates import roles
 from ..hdf5.copying import copy_file
+from ..hdf5.nodes import Node
 from ..hdf5.writer import Writer
+from ..quant.encoding import Parts
 from ..quant.layout import Layout
 from ..quant.lazy import SLAB, LazyArray
 from ..quant.lookup import get_format, list_formats
@@ -35,7 +36,7 @@ from ..quant.scheme import Scheme
 from .batches import Batches
 from .plan import Planner
 from .report import Change, Conversion
-from .requantize import Converted, Parts, Rounding
+from .requantize import Converted, Rounding
 from .terminal import Tick, progress_bar
 
 # %% ../../nbs/tools/25_converting.ipynb #650ba19d
