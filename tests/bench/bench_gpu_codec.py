@@ -1,7 +1,8 @@
 """gpu.dequantize and gpu.quantize for every named format and scheme, against a copy of as many bytes.
 
 Rates count bytes read and written. A scale for the whole tensor takes two passes over the input, and both count.
-`quantize` is the default call, which waits for the GPU to report its checks. `unchecked quantize` does not wait.
+`quantize kernel` is the GPU's own time, checks included, as torch is timed. `quantize call` is the default call as a
+Python loop sees it, which also waits to hear the outcome of those checks.
 """
 
 import numpy as np
@@ -14,12 +15,11 @@ from float_lab import gpu
 
 SIZE = 1 << 20 if gpu.device().is_software else 1 << 27
 TORCH_TYPES = dict(fp16=torch.float16, bf16=torch.bfloat16, e4m3fn=torch.float8_e4m3fn, e5m2=torch.float8_e5m2)
-UNCHECKED = ("tf32", "bf16", "e4m3fn", "fp8_row", "mxfp4", "nvfp4", "int4", "int4_asym")
 sample = np.random.default_rng(0).standard_normal(1 << 20, np.float32).clip(-5.9, 5.9)
 
 
-def repeated(x):
-    copies = SIZE // x.size
+def repeated(x, size=SIZE):
+    copies = size // x.size
     return gpu.tensor(x).broadcast_to((copies, *x.shape)).copy().reshape(-1, x.shape[1])
 
 
@@ -39,7 +39,7 @@ def torch_times(name):
 def measure(fmt, columns=4096, rounding=None):
     usual = columns == 4096 and rounding is None
     case = fmt.name + f", rows of {columns}" * (columns != 4096) + f", {rounding}" * bool(rounding)
-    groups = ("dequantize", "quantize", "unchecked quantize")
+    groups = ("dequantize", "quantize kernel", "quantize call")
     if not any(wanted(f"{group} {case}") for group in groups):
         return
     x = sample[: sample.size // columns * columns].reshape(-1, columns)
@@ -53,28 +53,24 @@ def measure(fmt, columns=4096, rounding=None):
     moved = once + t.nbytes * (scaled and (fmt.tensor_scale or fmt.block_size == "tensor"))
     if rounding is None:
         target = 0.9 if not scaled and fmt.bits in (8, 16) else 0.8
-        row(
-            groups[0],
-            case,
-            gpu_seconds(lambda: gpu.dequantize(q), repeats=3),
-            once,
-            target if usual else None,
-            widening,
-        )
+        row(groups[0], case, gpu_seconds(gpu.dequantize, [(q,)], 2), once, target if usual else None, widening)
+    time = gpu_seconds(lambda: gpu.quantize(t, fmt, rounding, seed=0, check=False), repeats=2)
+    row(groups[1], case, time, moved, 0.8 if usual else None, narrowing)
     if usual:
-        row(groups[1], case, wall_seconds(lambda: gpu.quantize(t, fmt), repeats=3), moved, 0.8, narrowing)
-    if not usual or fmt.name in UNCHECKED:
-        time = gpu_seconds(lambda: gpu.quantize(t, fmt, rounding, seed=0, check=False), repeats=3)
-        row(groups[2], case, time, moved, 0.8 if usual else None, narrowing)
+        row(groups[2], case, wall_seconds(gpu.quantize, [(t, fmt)], 2), moved, 0.8, narrowing)
 
 
-def small_calls():
-    t = gpu.tensor(sample[:128])
-    floor = {"any op and a download": wall_seconds(lambda: (-t).numpy())}
-    for name in ("bf16", "mxfp4"):
-        q = gpu.quantize(t, name)
-        report("small calls", f"dequantize 128 {name}", wall_seconds(gpu.dequantize, [(q,)]), {})
-        report("small calls", f"quantize 128 {name}", wall_seconds(gpu.quantize, [(t, name)]), floor)
+def growth(name):
+    for size in SIZE // 8, SIZE * 3 // 4, 2 * SIZE, 4 * SIZE, SIZE * 30 // 4:  # one buffer holds 4 GB at most
+        t = repeated(sample[-SIZE // 8 :].reshape(-1, 4096), size)
+        before, q = gpu.memory().in_use, gpu.quantize(t, name)
+        assert gpu.memory().in_use - before < 1.2 * q.nbytes
+        assert np.array_equal(q[-1], fl.round_to(sample[-4096:], name))
+        case, nbytes = f"{name}, {size / 2**20:g} M values", t.nbytes + q.nbytes
+        row("quantize call by size", case, wall_seconds(gpu.quantize, [(t, name)], 3), nbytes)
+        row("dequantize call by size", case, wall_seconds(gpu.dequantize, [(q,)], 3), nbytes)
+        del t, q
+        gpu.empty_cache()
 
 
 for fmt in [*fl.list_formats(), fl.get_format("e5m7")]:
@@ -83,6 +79,6 @@ for name, columns in [("int4", 1000), ("mxfp4", 1001), ("fp8_row", 11008), ("fp8
     measure(fl.get_format(name), columns)
 for name, rounding in [("bf16", "stochastic"), ("nvfp4", "stochastic"), ("e4m3fn", "toward_zero")]:
     measure(fl.get_format(name), rounding=rounding)
-if wanted("small calls"):
-    small_calls()
+for name in ("e4m3fn", "int4") if wanted("by size") else ():
+    growth(name)
 save("gpu_codec", gpu.device().name)
