@@ -9,7 +9,7 @@ from test_gpu_tensor import assert_same, random_view
 
 import float_lab as fl
 from float_lab import gpu
-from float_lab.gpu import runtime, transfer
+from float_lab.gpu import driver, transfer
 
 A = np.arange(-12, 12, dtype=np.float32).reshape(4, 6)
 
@@ -24,7 +24,7 @@ def texture_of(format, size=(7, 5, 1), usage="COPY_SRC|COPY_DST"):
 
 def test_running_on_the_users_device():
     usual, here = gpu.device(), gpu.tensor(A)
-    mine = runtime.choose_adapter().request_device_sync()
+    mine = driver.choose_adapter().request_device_sync()
     buffer = mine.create_buffer_with_data(data=A, usage="STORAGE")
     with pytest.raises(ValueError, match="another wgpu device"):
         gpu.from_buffer(buffer)

@@ -11,7 +11,7 @@ import float_lab as fl
 from float_lab import gpu
 from float_lab.core.rounding import ROUNDINGS
 from float_lab.gpu import runtime
-from float_lab.gpu.runtime import choose_adapter, request_device
+from float_lab.gpu.driver import choose_adapter, request_device
 from float_lab.quant.lookup import SCHEMES
 
 FORMATS = [f for f in fl.list_formats() if isinstance(f, fl.Format)]

@@ -14,7 +14,7 @@ from test_gpu_tensor import assert_same
 
 import float_lab as fl
 from float_lab import gpu
-from float_lab.gpu import native, runtime, transfer
+from float_lab.gpu import driver, native, runtime, transfer
 
 
 def run_script(source):
@@ -36,7 +36,7 @@ def test_the_baseline_device_has_default_limits_and_no_features():
 def test_no_adapter_says_how_to_get_one(monkeypatch):
     monkeypatch.setattr(fl.settings, "adapter", "abacus")
     with pytest.raises(gpu.NoAdapterError, match="'abacus' matches none"):
-        runtime.choose_adapter()
+        driver.choose_adapter()
     monkeypatch.setattr(wgpu.gpu, "enumerate_adapters_sync", list)
     with pytest.raises(gpu.NoAdapterError, match="mesa-vulkan-drivers"):
         gpu.list_adapters()

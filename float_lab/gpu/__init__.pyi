@@ -1,7 +1,7 @@
 from .kernels.sgemm import sgemm as sgemm
 from .kernels.upscale import upscale as upscale
 from .runner import Kernel as Kernel
-from .runtime import NoAdapterError as NoAdapterError
+from .driver import NoAdapterError as NoAdapterError
 from .runtime import device as device
 from .runtime import empty_cache as empty_cache
 from .runtime import memory as memory

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import wgpu
 
+from .driver import adapter_name, choose_adapter, ranked_adapters, request_device
 from .probe import BITCAST_TRIAL, ROUNDING_TRIALS, SUBNORMALS, Trial, subgroup_size
-from .runtime import adapter_name, choose_adapter, ranked_adapters, request_device
 
 # %% ../../nbs/gpu/13_adapters.ipynb #f9ee2175
 @dataclass(frozen=True)
