@@ -60,7 +60,8 @@ class _Staging:
 
 def _span(nbytes: int) -> int:
     "Bytes for each thread: enough to be worth waking it for."
-    return min(max(nbytes // thread_count() // 4096 * 4096, SPAN // 2), SPAN)
+    least = SPAN // 2
+    return least if nbytes <= least else min(max(nbytes // thread_count() // 4096 * 4096, least), SPAN)
 
 
 def _whole_words(nbytes: int) -> int:

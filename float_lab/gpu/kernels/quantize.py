@@ -107,8 +107,6 @@ def quantize(
             fl.quantize(layout.shaped(read(nbytes, start).view(np.float32)), fmt, rounding, saturate, seed, axis)
 
     if check:
-        if layout.size > 1 << 22:
-            device().flush()  # the kernel runs while the download is being prepared
         inspect(status, 4, decide, stored.buffer)
     return PackedTensor(layout, parts)
 
