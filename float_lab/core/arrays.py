@@ -67,12 +67,18 @@ def flat_range(x: np.ndarray, start: int, stop: int) -> np.ndarray:
 
 
 def _copy(source: np.ndarray, out: np.ndarray) -> None:
-    if source.ndim < 2 or abs(source.strides[-1]) < 64:
+    if source.ndim < 2 or abs(source.strides[-1]) < 64 or source.size < 1 << 13:
         out[...] = source
         return
-    columns = max(128, (1 << 14) * source.shape[-1] // source.size)
+    columns = max(256, (1 << 14) * source.shape[-1] // source.size)
+    order = np.argsort(np.abs(source.strides), kind="stable")[::-1]  # as the axes lie in memory
+    *outer, inner = source[..., :columns].transpose(order).shape
+    # Rows of a power of two would share a few sets of the cache.
+    room = np.empty((*outer, inner + 16 * (inner % 32 == 0)), source.dtype)[..., :inner].transpose(np.argsort(order))
     for j in range(0, source.shape[-1], columns):
-        out[..., j : j + columns] = source[..., j : j + columns].copy(order="K")
+        tile = room[..., : source.shape[-1] - j]
+        tile[...] = source[..., j : j + columns]
+        out[..., j : j + columns] = tile
 
 # %% ../../nbs/core/13_arrays.ipynb #a2c1b57d
 def to_odd_float64(x: np.ndarray) -> np.ndarray:
@@ -81,7 +87,7 @@ def to_odd_float64(x: np.ndarray) -> np.ndarray:
         near = x.astype(np.float64)
         if x.dtype.kind == "f":
             lost = np.where(np.isfinite(x), x - near, 0)
-        elif x.size and max(near.max(), -near.min()) >= 2.0**53:
+        elif x.size and x.itemsize > 4 and max(near.max(), -near.min()) >= 2.0**53:
             low = x & 0xFFFFFFFF
             lost = ((x - low) - near) + low  # each half is a float64, and each step exact
         else:

@@ -131,7 +131,10 @@ def pack(codes: Any, bits: int, out: np.ndarray | None = None) -> np.ndarray:
     if out is None and bits == 8 * codes.itemsize:
         return codes if bits == 8 else codes.view(np.uint8)
     data = np.empty((codes.size * bits + 7) // 8, np.uint8) if out is None else out
-    map_spans(lambda a, b: pack_loop(codes[a:b], bits, data[a * bits // 8 :]), codes.size, _SPAN)
+    if codes.size <= _SPAN:
+        pack_loop(codes, bits, data)
+    else:
+        map_spans(lambda a, b: pack_loop(codes[a:b], bits, data[a * bits // 8 :]), codes.size, _SPAN)
     return data
 
 
@@ -144,8 +147,11 @@ def unpack(data: Any, bits: int, count: int, start: int = 0) -> np.ndarray:
     if whole_words:
         return data.view(dtype)
     codes = np.empty(skipped + count, dtype)
-    map_spans(lambda a, b: unpack_loop(data[a * bits // 8 :], bits, codes[a:b]), codes.size, _SPAN)
-    return codes[skipped:]
+    if count <= _SPAN:
+        unpack_loop(data, bits, codes)
+    else:
+        map_spans(lambda a, b: unpack_loop(data[a * bits // 8 :], bits, codes[a:b]), codes.size, _SPAN)
+    return codes[skipped:] if skipped else codes
 
 
 def packed_range(data: Any, bits: int, start: int, stop: int) -> np.ndarray:

@@ -58,8 +58,11 @@ GAVE_UP = -1
 
 
 @jit
-def round_loop(values: Any, codes: Any, fields: Any, key: Any, start: int, special: Any) -> Any:
-    "Fill `codes`, and return the flags or `GAVE_UP`. `key` is None unless stochastic, and `special` None or True."
+def round_loop(values: Any, codes: Any, fields: Any, key: Any, start: int, special: Any, source: Any) -> Any:
+    """Fill `codes`, and return the flags or `GAVE_UP`.
+
+    `key` is None unless stochastic, and `special` is None or True. What follows `source` is fetched meanwhile.
+    """
     numbers = to_fixed_tuple(fields, 15)
     mantissa_bits, lowest, no_zero, max_code, sign_mask, zero_sign = numbers[:6]
     over_plus, over_minus, at_inf, at_nan, unsigned, no_code = numbers[6:12]
@@ -71,7 +74,7 @@ def round_loop(values: Any, codes: Any, fields: Any, key: Any, start: int, speci
     flags, peak, top = word(0), word(0), word(0)
     for first in range(0, values.size, RUN):
         for line in range(0, RUN, 16):
-            prefetch(values, first + line)
+            prefetch(source, first + line)
         for i in range(np.uint64(first), np.uint64(min(first + RUN, values.size))):
             bits = pun(values[i])
             negative, magnitude = bits < 0, word(bits & all_but_sign)
@@ -132,9 +135,9 @@ class Rounder:
             with np.errstate(invalid="ignore"):  # a signalling NaN is as good as any
                 values = values.astype(np.float64, copy=False)
         fields = self.fields[values.itemsize]
-        if not self.special and (flags := round_loop(values, codes, fields, self.key, start, None)) != GAVE_UP:
+        if not self.special and (flags := round_loop(values, codes, fields, self.key, start, None, values)) != GAVE_UP:
             return flags
-        return round_loop(values, codes, fields, self.key, start, True)
+        return round_loop(values, codes, fields, self.key, start, True, values)
 
 
 @lru_cache(maxsize=256)

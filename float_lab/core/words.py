@@ -65,7 +65,7 @@ def normalised(magnitude: Any) -> Any:
     return lifted if shift_right(magnitude, mantissa_bits) == 0 else magnitude
 
 # %% ../../nbs/core/03_words.ipynb #dfd83aa1
-TILE = 2048  # values
+TILE = 4096  # values
 
 
 @intrinsic(prefer_literal=True)
@@ -110,7 +110,7 @@ def poke(typing: Any, data: Any, at: Any, word: Any) -> Any:
     return types.void(data, types.intp, word), build
 
 # %% ../../nbs/core/03_words.ipynb #8ac3aba4
-RUN = 128  # values between requests
+RUN = 256  # values between requests
 
 
 @intrinsic

@@ -14,10 +14,9 @@ from ..core.arrays import flat_range, real_array
 from ..core.format import Format
 from ..core.threads import map_spans
 from ..core.values import decode_codes
-from .encoding import encoder_for, encoder_reading
-from .inputs import reader, span_for
+from .inputs import span_for
 from .quantized import as_codes, plain_format
-from .quantizing import layout_for
+from .quantizing import encoder_of
 
 # %% ../../nbs/quant/18_cast.ipynb #0a9d5950
 def encode(
@@ -29,12 +28,12 @@ def encode(
 ) -> np.ndarray:
     "The code of each value, as uint8, uint16 or uint32."
     x, f = real_array(x), plain_format(fmt)
-    encoder = encoder_for(layout_for(x.shape, x.dtype, f), rounding, saturate, seed, strict=False)
+    encoder, read = encoder_of(x, f, rounding, saturate, seed, None, False)
     if _walk_transposed(x, f, encoder.rounder.rounding):
         return encode(x.T, f, rounding, saturate).T
-    read, codes = reader(x), np.empty(x.size, f.code_dtype)
+    codes = np.empty(x.size, f.code_dtype)
     map_spans(lambda a, b: encoder.encode(read(a, b), a, codes[a:b]), x.size, span_for(x.size))
-    return codes.reshape(x.shape)
+    return encoder.layout.shaped(codes)
 
 
 def decode(
@@ -61,9 +60,8 @@ def round_to(
 ) -> np.ndarray:
     "The value of the format that each value rounds to. In a scheme, a block with a NaN or an infinity becomes NaN."
     x = real_array(x)
-    layout = layout_for(x.shape, x.dtype, fmt, axis)
-    f, read = layout.format, reader(x, layout.axis)
-    encoder = encoder_reading(layout, read, rounding, saturate, seed, strict=False)
+    encoder, read = encoder_of(x, fmt, rounding, saturate, seed, axis, False)
+    layout, f = encoder.layout, encoder.layout.format
     if isinstance(f, Format) and _walk_transposed(x, f, encoder.rounder.rounding):
         return round_to(x.T, f, rounding, saturate).T
     out = np.empty(x.size, layout.value_dtype)

@@ -13,7 +13,7 @@ import numpy as np
 from ..core.packing import pack_loop
 from ..core.rounding import GAVE_UP, NONZERO_OUT, round_loop
 from ..core.threads import jit
-from ..core.words import TILE, inlined, prefetch, scratch
+from ..core.words import TILE, inlined, scratch
 from .blocks import block_edges, block_extremes, spread
 from .scales import MINIMUM, choose_scales, read_scales
 
@@ -102,12 +102,10 @@ def encode_blocks(
             flags |= NONZERO_OUT * (block_offset[b] != 0)
 
         tile = values[at - origin : at - origin + size]
-        for line in range(0, size, 16):
-            prefetch(tile, line)
         _to_elements(tile, factor, zero, minimum, by_reciprocal, elements)
-        found = GAVE_UP if special else round_loop(elements[:size], codes, rounding, key, at, None)
+        found = GAVE_UP if special else round_loop(elements[:size], codes, rounding, key, at, None, tile)
         if found == GAVE_UP:
-            found = round_loop(elements[:size], codes, rounding, key, at, np.bool_(True))
+            found = round_loop(elements[:size], codes, rounding, key, at, np.bool_(True), tile)
         if s.is_integer:
             found = _to_integers(codes[:size], zero, not by_reciprocal, s.lowest, s.bits)
         flags |= found & NONZERO_OUT

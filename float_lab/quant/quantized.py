@@ -39,6 +39,13 @@ class Quantized:
         self.layout, self.parts = layout, dict(parts)
 
     @classmethod
+    def _unchecked(cls, layout: Layout, parts: dict[str, np.ndarray]) -> "Quantized":
+        "For parts that are known to be those of `layout`."
+        made = object.__new__(cls)
+        made.layout, made.parts = layout, parts
+        return made
+
+    @classmethod
     def from_codes(cls, codes: Any, fmt: Any) -> "Quantized":
         "Pack the codes of a plain format, as `encode` gives them. Shares memory where the layouts agree."
         f = plain_format(fmt)

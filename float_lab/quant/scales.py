@@ -107,7 +107,7 @@ def choose_scales(fields: Any, low: Any, high: Any, tensor_scale: Any, scales: A
         peak, scale = _peak_bits(low[b], high[b]), _wanted(rule, low[b], high[b], tensor_scale, numbers)
         wanted[b] = scale if peak < _INFINITY else zero
         largest, largest_kept = max(largest, peak), max(largest_kept, peak if peak < _INFINITY else np.int32(0))
-    flags = round_loop(wanted, scales, rounding, None, np.int64(0), np.bool_(True))
+    flags = round_loop(wanted, scales, rounding, None, np.int64(0), np.bool_(True), wanted)
 
     if rule == ZERO_POINT:
         for b in range(count):
@@ -118,7 +118,7 @@ def choose_scales(fields: Any, low: Any, high: Any, tensor_scale: Any, scales: A
         for b in range(count):
             steps = -low[b] / wanted[b] if (wanted[b] > 0) & (low[b] < 0) else zero
             wanted[b] = (low[b] if rule == MINIMUM else steps) if _peak_bits(low[b], high[b]) < _INFINITY else zero
-        flags |= round_loop(wanted, offsets, rounding, None, np.int64(0), np.bool_(True))
+        flags |= round_loop(wanted, offsets, rounding, None, np.int64(0), np.bool_(True), wanted)
 
     flags = OVERFLOW * (flags & (OVERFLOW | INFINITE) != 0) | NOT_A_NUMBER * (largest >= _INFINITY)
     for b in range(count if largest >= _INFINITY else 0):

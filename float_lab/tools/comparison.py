@@ -22,7 +22,7 @@ from ..core.threads import map_spans
 from ..formats.names import dtype_format
 from ..hdf5.fills import Markers
 from ..hdf5.types import disk_nbytes
-from ..quant.encoding import Encoder, encoder_reading
+from ..quant.encoding import Encoder, shared_encoder
 from ..quant.extremes import LONG_BLOCK
 from ..quant.inputs import Read, reader, span_for
 from ..quant.lazy import SLAB, LazyArray, check_claims
@@ -179,7 +179,9 @@ def compare(
         along = None if name is not None and tensor.ndim < 2 else axis
         shape, dtype, read = _source(tensor, along)
         encoders = [
-            encoder_reading(layout_for(shape, dtype, row.format, along), read, rounding, saturate, seed, False)
+            shared_encoder(layout_for(shape, dtype, row.format, along), rounding, saturate, False).after_reading(
+                read, seed
+            )
             for row in rows
         ]
         count += math.prod(shape)
