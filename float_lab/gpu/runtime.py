@@ -18,9 +18,9 @@ from functools import cached_property
 from typing import Any
 
 import wgpu
-from .driver import adapter_name, choose_adapter, refuse_fork, request_device
 
 from . import native
+from .driver import adapter_name, choose_adapter, refuse_fork, request_device
 from .pool import ALIGNMENT, Buffer, Memory, Pool
 from .probe import BITCAST_TRIAL, ROUNDING_TRIALS, subgroup_size
 
