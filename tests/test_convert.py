@@ -198,6 +198,21 @@ def test_max_error_picks_what_a_search_of_all_formats_does(tmp_path, suffix, bou
         assert relative_rms(x, loaded[name]) <= bound
 
 
+@pytest.mark.parametrize("saturate", [False, True])
+def test_max_error_chooses_for_a_stack_as_for_each_tensor_alone(tmp_path, out, saturate):
+    tensors = {str(odd): normal(2, 32, dtype=np.float64) for odd in (1, np.inf, np.nan, 1e300, 1e-300, 7e4)}
+    for name, x in tensors.items():
+        x[0, 0] = float(name)
+    tensors |= {"faint": normal(2, 32, dtype=np.float64) * 1e-200, "zeros": np.zeros((2, 32))}
+
+    def choose(some):
+        save_file(some, tmp_path / "m.safetensors")
+        report = fl.convert(tmp_path / "m.safetensors", out, max_error=0.05, saturate=saturate, overwrite=True)
+        return {change.name: change.after for change in report}
+
+    assert choose(tensors) == {name: choose({name: x})[name] for name, x in tensors.items()}
+
+
 def test_max_error_among_given_formats(model, out):
     report = fl.convert(model, out, ["bf16", "mxfp4", "q8_0"], max_error=0.01, rounding="stochastic")
     assert [report[name].after for name in MODEL] == ["q8_0", "bf16", "fp64", "int64"]

@@ -82,9 +82,12 @@ def convert_stack(stack: list[Converted]) -> dict[Converted, list[Parts]]:
 def too_coarse(values: np.ndarray, layout: Layout, how: Rounding, max_error: float) -> np.ndarray:
     "For each row of `values`, whether its error in `layout` is certain to be over `max_error`."
     whole, back = stacked(layout, len(values), how), np.empty(values.shape, layout.value_dtype)
-    if whole is None or np.isnan(values).any():
+    if whole is None:
         return np.zeros(len(values), bool)
-    encoder_for(whole, **vars(how), strict=False).round_trip(reader(values), 0, values.size, back.reshape(-1))
+    try:
+        encoder_for(whole, **vars(how), strict=False).round_trip(reader(values), 0, values.size, back.reshape(-1))
+    except QuantizeError:  # one of them has a value without a code
+        return np.zeros(len(values), bool)
     with np.errstate(all="ignore"):
         wide = values.astype(np.float64)
         error = back - wide

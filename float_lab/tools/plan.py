@@ -82,10 +82,10 @@ class Planner:
         selected = matches(() if only is None else only, arrays, "only")
         chosen = _with_aliases(selected.values(), arrays)
         kept = _with_aliases(matches(keep or (), arrays, "keep").values(), arrays)
-        usual = cache(lambda name: self._usual(arrays[name]))
+        usual = self._usual if only is None else cache(self._usual)  # `only` asks about some tensors twice
 
         def is_payload(name: str) -> bool:
-            return arrays[name].dtype.kind == "f" and usual(name) not in SPARED
+            return arrays[name].dtype.kind == "f" and usual(arrays[name]) not in SPARED
 
         naming = (names for names in selected.values() if not any(map(is_payload, names)))
         named, open_cases = _with_aliases(naming, arrays), []
@@ -94,12 +94,12 @@ class Planner:
                 yield name, "as asked"
             elif only is not None and name not in chosen:
                 yield name, "not selected"
-            elif name in named and usual(name) in SPARED:
+            elif name in named and usual(array) in SPARED:
                 if self.max_error is None:
                     yield name, self._one(array)
                 else:
                     open_cases.append(self._case(name, array, named=True))
-            elif (step := usual(name)) is None:
+            elif (step := usual(array)) is None:
                 open_cases.append(self._case(name, array, named=False))
             else:
                 yield name, step

@@ -93,10 +93,12 @@ def _shifted(read: Read, offset: int, start: int, stop: int) -> np.ndarray:
 class Converted(LazyArray):
     "`original` in another `layout`. Streaming it gathers `stats`."
 
+    stats = ErrorStats()  # replaced by each pass, and never added to
+
     def __init__(self, original: Original, layout: Layout) -> None:
         array = original.array
         super().__init__(array.shape, layout.value_dtype, layout, None, array.name, array.source)
-        self.original, self.target, self.stats = original, layout, ErrorStats()
+        self.original, self.target = original, layout
 
     def packed_slabs(self, size: int = SLAB) -> Iterator[Parts]:
         slabs = self.quantize()
