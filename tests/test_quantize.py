@@ -316,3 +316,45 @@ def test_compare_leaves_out_missing_cells(tmp_path):
         file["t"] = np.where(x > 0, x, np.float32(9.97e36))
         file["t"].attrs["_FillValue"] = np.float32(9.97e36)
     assert fl.compare(tmp_path / "grid.nc", "fp16")[0].stats == fl.compare(x.clip(0), "fp16")[0].stats
+
+
+@pytest.mark.parametrize("name", ["tf32", "e2m1", "e10m5", "mxfp4", "int4_asym", "nvfp4", "fp8_tensor", "fp8_row"])
+@pytest.mark.parametrize(("shape", "axis"), [((5, 70), None), ((70, 5), None), ((70, 5), 0), ((9,), None)])
+def test_a_transpose_holds_the_same_values_and_can_be_saved(name, shape, axis, tmp_path):
+    q = fl.quantize(weights(shape, spread=0), name, saturate=True, axis=axis)
+    fl.save(tmp_path / "t.h5", {"t": q.T})
+    for turned in (q.T, fl.load(tmp_path / "t.h5")["t"]):
+        np.testing.assert_array_equal(turned.dequantize(), q.dequantize().T, strict=True)
+        assert (turned.dtype, turned.nbytes) == (np.asarray(q).dtype, q.nbytes)
+    np.testing.assert_array_equal(q.T[3], q.dequantize().T[3])
+    assert q.T.T.layout == q.layout
+
+
+def test_only_a_matrix_of_blocks_has_a_packed_transpose():
+    x = weights((2, 3, 32))
+    assert fl.quantize(x, "bf16").T.shape == (32, 3, 2)
+    with pytest.raises(ValueError, match=r"dequantize\(\).T"):
+        _ = fl.quantize(x, "mxfp4").T
+
+
+@pytest.mark.parametrize("block", [1, 15, 16, 17, 100, 4095, 4097, 9000])
+def test_blocks_of_any_length_follow_the_definition_across_tiles(block):
+    x = weights((3, 20_011))
+    scales = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[1], block), axis=1) / np.float32(448)
+    each = scales.repeat(block, axis=1)[:, : x.shape[1]]
+    q = fl.quantize(x, f"fp8_block{block}")
+    assert np.array_equal(q.scales, scales)
+    assert_same_values(q.dequantize(), (x / each).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * each)
+
+
+def test_a_kept_encoder_carries_nothing_from_one_tensor_to_the_next():
+    x = weights((4, 64))
+    first = fl.quantize(x, "nvfp4", "stochastic", seed=1)
+    assert np.array_equal(fl.quantize(x * 4, "nvfp4", "stochastic", seed=1).dequantize(), 4 * first.dequantize())
+    assert np.array_equal(fl.quantize(x, "nvfp4", "stochastic", seed=1).dequantize(), first.dequantize())
+    assert not np.array_equal(*(fl.round_to(x, "bf16", "stochastic") for _ in range(2)))
+    fl.quantize(x, "e5m2")
+    with pytest.raises(fl.FlushError):
+        fl.quantize(x * np.float32(1e-9), "e5m2")
+    twin = fl.Format(5, 2, name="twin")
+    assert (fl.quantize(x, twin).format.name, fl.quantize(x, fl.get_format("e5m2")).format.name) == ("twin", "e5m2")

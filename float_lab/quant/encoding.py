@@ -81,15 +81,14 @@ class Encoder:
         "Fill `back` with the rounded values of a range. Returns the input."
         return self.fill(read, start, stop, None, back)[2]
 
-    def measure(self, read: Read, start: int, stop: int) -> ErrorStats:
-        "The error of a range. A NaN that has no code is counted, not refused."
+    def before_and_after(self, read: Read, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        "The values of a range and the rounded ones, for a report. A NaN that has no code becomes zero."
         back = np.empty(stop - start, self.layout.value_dtype)
         try:
-            values = self.round_trip(read, start, stop, back)
+            return self.round_trip(read, start, stop, back), back
         except QuantizeError:
             self.round_trip(lambda a, b: np.where(np.isnan(x := read(a, b)), 0, x), start, stop, back)
-            values = read(start, stop)
-        return ErrorStats.of(values, back, self.layout.format)
+            return read(start, stop), back
 
     def packed(self, read: Read, start: int, stop: int, stats: ErrorStats | None = None) -> tuple[int, Parts]:
         """The flags and the parts of a range that starts at a multiple of 8. Uses threads.

@@ -58,6 +58,10 @@ class Layout:
             return self.shape
         return (*self.shape[: self.axis], *self.shape[self.axis + 1 :], self.shape[self.axis])
 
+    def transposed(self) -> "Layout":
+        "The layout under which a matrix's bytes are those of its transpose."
+        return Layout(self.shape[::-1], self.format, 0 if self.axis is None else None, self.merged)
+
     def shaped(self, flat: np.ndarray) -> np.ndarray:
         "A view in `shape` of an array in stored order."
         stored = flat if flat.shape == self.stored_shape else flat.reshape(self.stored_shape)

@@ -92,6 +92,22 @@ class Quantized:
         return self.layout.size
 
     @property
+    def dtype(self) -> np.dtype:
+        "The type of the values that `dequantize`, indexing and `np.asarray` give. The stored type is `format`."
+        return self.layout.value_dtype
+
+    @property
+    def T(self) -> "Quantized":
+        "The transpose, with the very same values. A scheme's blocks turn with it, and its bytes are shared."
+        if self.ndim < 2:
+            return self
+        if isinstance(self.format, Format):
+            return self.from_codes(self.codes.T, self.format)
+        if self.ndim > 2:
+            raise ValueError(f"only a matrix in {self.format} has a packed transpose: use dequantize().T")
+        return Quantized(self.layout.transposed(), self.parts)
+
+    @property
     def nbytes(self) -> int:
         "Bytes of codes, scales and offsets."
         return self.layout.nbytes

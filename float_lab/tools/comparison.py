@@ -32,6 +32,7 @@ from ..quant.quantizing import layout_for
 from ..quant.scheme import Scheme
 from .anatomy import size_text
 from .display import table_html
+from .terminal import table_text
 
 # %% ../../nbs/tools/40_comparison.ipynb #18bbc9a4
 @dataclass
@@ -139,7 +140,7 @@ class Comparison:
         return ["format", "worst tensor", *self.table()[0][4:]], cells
 
     def __repr__(self) -> str:
-        return "\n\n".join(_aligned(*table) for table in (self.table(), self.worst_table(1)) if table[1])
+        return "\n\n".join(table_text(*table) for table in (self.table(), self.worst_table(1)) if table[1])
 
     def _repr_html_(self) -> str:
         return "".join(table_html(*table) for table in (self.table(), self.worst_table(1)) if table[1])
@@ -147,12 +148,6 @@ class Comparison:
 
 def _cells(s: ErrorStats) -> list[str]:
     return [f"{s.snr_db:.1f}", f"{s.relative_rms:.3g}", f"{s.max_error:.3g}", f"{s.overflowed:,}", f"{s.flushed:,}"]
-
-
-def _aligned(headers: list[str], cells: list[list[str]]) -> str:
-    lines = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in (headers, *cells)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines)
 
 # %% ../../nbs/tools/40_comparison.ipynb #41b82cf7
 USUAL = ("fp16", "bf16", "e4m3fn", "e5m2", "mxfp8", "q8_0", "mxfp6_e2m3", "nvfp4", "q4_0", "mxfp4")
@@ -178,12 +173,8 @@ def compare(
     for name, tensor in _float_tensors(x) if isinstance(x, Mapping) else [(None, x)]:
         along = None if name is not None and tensor.ndim < 2 else axis
         shape, dtype, read = _source(tensor, along)
-        encoders = [
-            shared_encoder(layout_for(shape, dtype, row.format, along), rounding, saturate, False).after_reading(
-                read, seed
-            )
-            for row in rows
-        ]
+        layouts = [layout_for(shape, dtype, row.format, along) for row in rows]
+        encoders = [shared_encoder(layout, rounding, saturate, False).after_reading(read, seed) for layout in layouts]
         count += math.prod(shape)
         for row, encoder, stats in zip(rows, encoders, _measure(read, math.prod(shape), encoders), strict=True):
             row.nbytes += encoder.layout.nbytes
@@ -224,7 +215,8 @@ def _measure(read: Read, size: int, encoders: list[Encoder]) -> list[ErrorStats]
     totals = [ErrorStats() for _ in encoders]
     for start in range(0, size, SLAB):
         for found in _measure_slab(read, start, min(start + SLAB, size), size, encoders):
-            totals = [total + stats for total, stats in zip(totals, found, strict=True)]
+            for total, stats in zip(totals, found, strict=True):
+                total += stats
     return totals
 
 
@@ -233,6 +225,7 @@ def _measure_slab(read: Read, start: int, stop: int, size: int, encoders: list[E
     slab = read(first, min(stop + LONG_BLOCK, size))
 
     def work(a: int, b: int) -> list[ErrorStats]:
-        return [encoder.measure(lambda i, j: slab[i - first : j - first], start + a, start + b) for encoder in encoders]
+        pairs = (e.before_and_after(lambda i, j: slab[i - first : j - first], start + a, start + b) for e in encoders)
+        return [ErrorStats.of(*pair, e.layout.format) for pair, e in zip(pairs, encoders, strict=True)]
 
     return map_spans(work, stop - start, span_for(stop - start))

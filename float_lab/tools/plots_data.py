@@ -6,21 +6,25 @@
 __all__ = ['plot_histogram', 'plot_blocks', 'plot_rounding']
 
 # %% ../../nbs/tools/04_plots_data.ipynb #e1beacaf
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..core.arrays import flat_range, real_array
+from ..core.arrays import real_array
 from ..core.format import Format, choice, whole_number
 from ..core.packing import pack
 from ..core.rounding import ROUNDINGS
+from ..core.threads import jit, map_spans
+from ..core.words import pun
 from ..quant.cast import decode, round_to
 from ..quant.decoding import decode_range
+from ..quant.encoding import Encoder
+from ..quant.inputs import Read, span_for
 from ..quant.lookup import get_format
 from ..quant.metrics import overflow_limit
-from ..quant.quantizing import quantize
+from ..quant.quantizing import encoder_of, quantize
 from ..quant.scheme import Scheme
 from .anatomy import number_text
 from .plots_format import element_format
@@ -37,14 +41,13 @@ def plot_histogram(
     f, values = get_format(fmt), real_array(x)
     if whole_number("bins", bins) < 1:
         raise ValueError(f"bins must be at least 1, not {bins}")
-    spans = [(np.abs(slab).min(), np.abs(slab).max()) for slab, _ in _slabs(values) if slab.size]
-    if not spans:
+    encoder, read = encoder_of(values, f, None, False, None, None, strict=False)
+    ends = map_spans(lambda a, b: _smallest_and_largest(read(a, b)), values.size, span_for(values.size))
+    if not (high := max((largest for _, largest in ends), default=0)):
         raise ValueError("the tensor has no finite, non-zero value to plot")
-    low, high = np.min(spans), np.max(spans)
+    low = min(smallest for smallest, largest in ends if largest)
     powers = np.log2(low) - 0.01, np.log2(high) + 0.01
-    counts = np.zeros((len(_FATES), bins), np.int64)
-    for size, fate in _fates(values, f):
-        counts += [np.histogram(np.log2(size[fate == i]), bins, powers)[0] for i in range(len(_FATES))]
+    counts = _count_fates(encoder, read, powers, bins)
 
     ax = styled_axes(ax)
     log_axis(ax, "x", low, high)
@@ -63,27 +66,46 @@ def plot_histogram(
 
 # %% ../../nbs/tools/04_plots_data.ipynb #53b8834b
 _FATES = {"kept": COLORS[0], "kept as subnormal": COLORS[5], "flushed to zero": COLORS[3], "overflowed": COLORS[1]}
-_SLAB = 1 << 20
 
 
-def _slabs(values: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    "For each slab, the finite, non-zero values and their flat positions."
-    for start in range(0, values.size, _SLAB):
-        slab = flat_range(values, start, min(start + _SLAB, values.size)).astype(np.float64)
-        shown = np.flatnonzero(np.isfinite(slab) & (slab != 0))
-        yield slab[shown], start + shown
+@jit
+def _smallest_and_largest(values: Any) -> Any:
+    "Of the finite magnitudes other than zero. The largest is 0 if there are none."
+    infinity = pun(np.float64(np.inf))
+    smallest, largest = infinity, 0
+    for i in range(values.size):
+        size = pun(abs(np.float64(values[i])))
+        smallest, largest = min(smallest, size if size else infinity), max(largest, size if size < infinity else 0)
+    return pun(smallest), pun(largest)
 
 
-def _fates(values: np.ndarray, f: Format | Scheme) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    "For each slab, the magnitudes and the index in `_FATES` of what becomes of each."
-    in_blocks = round_to(values, f).reshape(-1) if isinstance(f, Scheme) else None
-    normal, limit = (
-        (f.smallest_normal * bool(f.exponent_bits), overflow_limit(f)) if isinstance(f, Format) else (0, np.inf)
-    )
-    for slab, where in _slabs(values):
-        size, result = np.abs(slab), np.abs(round_to(slab, f) if in_blocks is None else in_blocks[where])
-        lost = ~np.isfinite(result) | (size > limit)
-        yield size, np.select([lost, result == 0, result < normal], [3, 2, 1])
+@jit
+def _tally(values: Any, rounded: Any, places: Any, normal: float, limit: float, counts: Any) -> None:
+    for i in range(values.size):
+        size, result = abs(values[i]), abs(rounded[i])
+        if 0 < size < np.inf:
+            fate = (
+                3 if not result < np.inf or size > limit else int(result == 0) + int((result < normal) | (result == 0))
+            )
+            counts[fate, min(max(int(places[i]), 0), counts.shape[1] - 1)] += 1
+
+
+def _count_fates(encoder: Encoder, read: Read, powers: tuple[float, float], bins: int) -> np.ndarray:
+    "For each of `_FATES`, how many values meet it in each bin. The bins are equal steps between two `powers` of two."
+    f, size = encoder.layout.format, encoder.layout.size
+    limits = (f.smallest_normal * bool(f.exponent_bits), overflow_limit(f)) if isinstance(f, Format) else (0.0, np.inf)
+
+    def work(start: int, stop: int) -> np.ndarray:
+        values, rounded = encoder.before_and_after(read, start, stop)
+        counts, places = np.zeros((len(_FATES), bins), np.int64), np.abs(values)
+        with np.errstate(all="ignore"):
+            np.log2(places, out=places)
+            places -= float(powers[0])
+            places *= float(bins / (powers[1] - powers[0]))
+        _tally(values, rounded, places, *limits, counts)
+        return counts
+
+    return np.sum(map_spans(work, size, span_for(size)), axis=0)
 
 
 def _mark_range(ax: Axes, f: Format, low: float, high: float) -> None:
