@@ -15,9 +15,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from .ranges import Box, box_shape
+from .threads import map_spans
 
 Picks = range | np.ndarray  # rising positions along one axis, without repeats
-_MOST = 1 << 22  # values that one read of a selection may hold
 
 # %% ../../nbs/core/12_indexing.ipynb #6aef72fb
 def split_index(key: Any, shape: tuple[int, ...]) -> tuple[list[Picks], tuple[Any, ...]]:
@@ -113,6 +113,8 @@ class Sliceable:
     shape: tuple[int, ...]
     dtype: np.dtype
     read_cost = 1 << 14  # a read takes about as long as this many values do
+    read_limit = 1 << 22  # values that one read for a selection may hold
+    threaded = False  # whether other threads may read ranges
     reads_boxes = False  # whether `read_box` is overridden, to touch nothing outside the box
 
     @property
@@ -154,22 +156,31 @@ class Sliceable:
         return self._fill(np.empty(shape, self.dtype), picks)
 
     def _fill(self, out: np.ndarray, picks: list[Picks]) -> np.ndarray:
-        "Gather in one read, in one for each row, or each half by itself."
+        "Gather in one read, in one for each row, or a few rows at a time."
         box, axis = _around(picks), next((axis for axis, length in enumerate(out.shape) if length > 1), 0)
         rows, cost, read_cost = out.shape[axis], self._cost(box), max(self.read_cost, self.grain)
         cuts = [slice(None, None, along.step) if isinstance(along, range) else along - along[0] for along in picks]
-        if cost - out.size <= rows * read_cost:
-            if cost <= _MOST:
+        if dense := cost - out.size <= rows * read_cost:
+            if cost <= self.read_limit:
                 return _cut(self.read_box(box), cuts, out)
         elif not self.reads_boxes and self.grain <= self.read_cost:
             first, length = self._range_of((*box[:axis], slice(0, 1), *box[axis + 1 :]))
-            if length - out.size // rows <= read_cost and length * rows <= _MOST:
+            if length - out.size // rows <= read_cost and length * rows <= self.read_limit:
                 runs = self.read_runs([first + int(at) * self.steps[axis] for at in picks[axis]], length)
                 sides, steps = list(box_shape(box)), list(self.steps)
                 sides[axis], steps[axis], cuts[axis] = rows, length, slice(None)
                 return _cut(_strided(runs, tuple(sides), steps), cuts, out)
-        for half in (slice(rows // 2), slice(rows // 2, None)):
-            self._fill(out[(*[slice(None)] * axis, half)], [*picks[:axis], picks[axis][half], *picks[axis + 1 :]])
+
+        def fill_rows(start: int, stop: int) -> None:
+            part = [*picks[:axis], picks[axis][start:stop], *picks[axis + 1 :]]
+            self._fill(out[(*[slice(None)] * axis, slice(start, stop))], part)
+
+        span = max(rows // max(-(-cost // self.read_limit), 2), 1) if dense else -(-rows // 2)
+        if self.threaded and dense:
+            map_spans(fill_rows, rows, span)
+        else:
+            for start in range(0, rows, span):
+                fill_rows(start, min(start + span, rows))
         return out
 
     def _cost(self, box: Box) -> int:

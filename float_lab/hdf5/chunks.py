@@ -8,13 +8,13 @@ __all__ = ['CHUNK', 'OUR_FILTERS', 'RECENT', 'chunk_shape', 'Runs', 'Filters', '
 # %% ../../nbs/hdf5/05_chunks.ipynb #2ea52ac2
 import math
 import threading
-import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from h5py.h5z import FILTER_DEFLATE, FILTER_FLETCHER32, FILTER_NBIT, FILTER_SHUFFLE
+from zlib_ng import zlib_ng
 
 from ..core.threads import jit
 
@@ -38,18 +38,16 @@ def chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Runs:
-    "Where the chunks of a dataset lie among its values in C order."
+    "Where the chunks of a dataset, or its bands of tiles, lie among its values in C order."
 
     line: int  # values after which a new chunk starts in any case
     length: int  # values in a full chunk
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], chunks: tuple[int, ...]) -> "Runs | None":
-        "None if the chunks are tiles rather than runs."
+    def of(cls, shape: tuple[int, ...], chunks: tuple[int, ...]) -> "Runs":
+        "The shortest runs that are made of whole chunks."
         axis = next((axis for axis, side in enumerate(chunks) if side > 1), len(shape) - 1)
-        if chunks[axis + 1 :] != shape[axis + 1 :]:
-            return None
-        return cls(math.prod(shape[axis:]), math.prod(chunks))
+        return cls(math.prod(shape[axis:]), chunks[axis] * math.prod(shape[axis + 1 :]))
 
     def index_of(self, position: int) -> int:
         "The chunk that holds a value."
@@ -86,7 +84,8 @@ class Filters:
         if self.shuffle:
             data = _transposed(data, data.size // itemsize, itemsize)
         if self.gzip:
-            data = np.frombuffer(zlib.compress(data.data, self.gzip), np.uint8)
+            level = max(self.gzip, 2)  # zlib-ng's 1 has no Huffman tables of its own, and can make floats larger
+            data = np.frombuffer(zlib_ng.compress(data.data, level), np.uint8)
         return np.concatenate([data, _checksum(data)]) if self.checksum else data
 
 
@@ -98,10 +97,12 @@ def undo_filter(code: int, data: np.ndarray, itemsize: int, limit: int) -> np.nd
     if code == FILTER_SHUFFLE:
         return _transposed(data, itemsize, data.size // itemsize)
     if code == FILTER_FLETCHER32:
-        if not np.array_equal(data[-4:], _checksum(data[:-4])):
+        checksum = _checksum(data[:-4]).tobytes()
+        swapped = bytes(checksum[i] for i in (1, 0, 3, 2))  # as HDF5 wrote it before 1.6.3, and still accepts it
+        if data[-4:].tobytes() not in (checksum, swapped):
             raise ValueError("a chunk does not match its checksum")
         return data[:-4]
-    stream = zlib.decompressobj()
+    stream = zlib_ng.decompressobj()
     inflated = stream.decompress(data.data, limit + 1)
     if not stream.eof:
         raise ValueError("a gzip chunk is cut short, or larger than its shape allows")

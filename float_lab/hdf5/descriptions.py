@@ -113,9 +113,19 @@ class Description:
         return math.prod(map(len, self.corners))
 
     @cached_property
-    def runs(self) -> Runs | None:
-        "The pieces in which a flat range is best read; None if the chunks are tiles."
+    def runs(self) -> Runs:
+        "The pieces in which a flat range is best read: chunks, or bands of tiles."
         return Runs.of(self.shape, self.chunks) if self.chunks and self.corners else Runs(self.size, CHUNK)
+
+    @cached_property
+    def row_axis(self) -> int:
+        "The first axis along which a chunk has several values."
+        return next((axis for axis, side in enumerate(self.chunks) if side > 1), len(self.chunks) - 1)
+
+    @cached_property
+    def tiled(self) -> bool:
+        "Whether a chunk is anything but a run of consecutive values."
+        return bool(self.chunks) and self.chunks[self.row_axis + 1 :] != self.shape[self.row_axis + 1 :]
 
     @cached_property
     def packed(self) -> bool:
@@ -130,10 +140,8 @@ class Description:
     @cached_property
     def grain(self) -> int:
         "The number of values that are unpacked together, so that a smaller read costs as much."
-        if not self.chunks or (self.runs and self.direct):
-            return 1
-        axis = next((axis for axis, side in enumerate(self.chunks) if side > 1), 0)
-        return min(self.chunks[axis], self.shape[axis]) * math.prod(self.shape[axis + 1 :]) or 1
+        whole = self.tiled or (self.chunks and not self.direct)
+        return (whole and min(self.runs.length, self.runs.line)) or 1
 
     def applied(self, skipped: int) -> list[int]:
         "The filters of a chunk with this mask of skipped ones."

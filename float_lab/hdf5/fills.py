@@ -7,6 +7,7 @@ __all__ = ['OWN_FILL', 'NETCDF_DEFAULT', 'EQUAL', 'BOUNDS', 'FillError', 'Marker
 
 # %% ../../nbs/hdf5/18_fills.ipynb #3cea46e5
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import h5py
@@ -14,6 +15,8 @@ import numpy as np
 
 from ..core.format import Format
 from ..core.ranges import flat_boxes
+from ..core.threads import map_spans
+from .chunks import CHUNK
 from .nodes import attribute, naming_errors
 from .tensors import ExternalArray, Hdf5Array
 from ..quant.cast import round_to
@@ -52,7 +55,13 @@ class Markers:
 
     def mask(self, values: np.ndarray) -> np.ndarray:
         "Which of `values` count as missing."
-        return np.logical_or.reduce([np.zeros(values.shape, bool), *self._masks(values).values()])
+        mask = np.zeros(values.shape, bool)
+        for test, number in self._tests:
+            # A float64 number would have all the values widened, so it takes their type if that holds it.
+            with np.errstate(over="ignore"):
+                narrow = number.astype(values.dtype)
+            mask |= np.isnan(values) if np.isnan(number) else test(values, narrow if narrow == number else number)
+        return mask
 
     def valid_extremes(self, array: LazyArray) -> np.ndarray | None:
         "The least and the greatest value that is not missing, if there is any."
@@ -79,16 +88,15 @@ class Markers:
             values.setdefault("_FillValue", values[OWN_FILL])
         return replace(self, values=values)
 
-    def _masks(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        masks = {}
+    @cached_property
+    def _tests(self) -> dict[tuple[np.ufunc, np.float64], str]:
+        "Each comparison that makes a cell missing, once, with the first marker that asks for it."
+        tests: dict[tuple[np.ufunc, np.float64], str] = {}
         for name, marker in self.values.items():
-            masks[name] = mask = np.zeros(values.shape, bool)
             for number, way in zip(marker.ravel(), BOUNDS.get(name) or ("equal",) * marker.size, strict=True):
-                if way == "equal":
-                    mask |= np.isnan(values) if np.isnan(number) else values == number
-                else:
-                    mask |= values < number if way == "down" else values > number
-        return masks
+                if way == "equal" or not np.isnan(number):
+                    tests.setdefault(({"equal": np.equal, "down": np.less, "up": np.greater}[way], number), name)
+        return tests
 
 # %% ../../nbs/hdf5/18_fills.ipynb #df44a88e
 def _candidates(low: Any) -> dict[str, np.ndarray]:
@@ -114,17 +122,26 @@ def check_same_cells(before: LazyArray, after: LazyArray, old: Markers, new: Mar
     "Raise `FillError` unless `new` marks the same cells of `after` as `old` does of `before`."
     start = 0
     for original in before.slabs():
-        rounded = np.concatenate([after[box].ravel() for box in flat_boxes(after.shape, start, start + original.size)])
-        was, now = old.mask(original) | np.isnan(original), new.mask(rounded) | np.isnan(rounded)
-        if (changed := np.flatnonzero(was != now)).size:
-            i = changed[0]
-            masks = old._masks(original) if was[i] else new._masks(rounded)
-            name = next((name for name, mask in masks.items() if mask[i]), "NaN")
+        boxes = [after[box].ravel() for box in flat_boxes(after.shape, start, start + original.size)]
+        rounded = boxes[0] if len(boxes) == 1 else np.concatenate(boxes)
+        if (i := _first_change(original, rounded, old, new)) is not None:
+            was = old.mask(original[i : i + 1])[0] or np.isnan(original[i])
+            markers, value = (old, original[i]) if was else (new, rounded[i])
+            name = next((name for (test, number), name in markers._tests.items() if test(value, number)), "NaN")
             cell = tuple(map(int, np.unravel_index(start + i, before.shape)))
             raise FillError(
                 f"tensor {before.name!r}: {original[i]:g} at {cell} becomes {rounded[i]:g} in "
                 f"{after.format or after.dtype}, so its {name} {old.values.get(name, '')} would "
-                f"{'no longer mark' if was[i] else 'wrongly mark'} that cell as missing. "
+                f"{'no longer mark' if was else 'wrongly mark'} that cell as missing. "
                 "Keep this tensor as it is, or use a more precise, unscaled format"
             )
         start += original.size
+
+
+def _first_change(original: np.ndarray, rounded: np.ndarray, old: Markers, new: Markers) -> int | None:
+    def within(start: int, stop: int) -> int | None:
+        a, b = original[start:stop], rounded[start:stop]
+        changed = (old.mask(a) | np.isnan(a)) != (new.mask(b) | np.isnan(b))
+        return start + int(changed.argmax()) if changed.any() else None
+
+    return next((i for i in map_spans(within, original.size, CHUNK) if i is not None), None)

@@ -9,40 +9,19 @@ __all__ = ['WIDEST', 'nbit_size', 'nbit_pack', 'nbit_unpack']
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types, uint64
+from numba import uint64
 from numba.extending import intrinsic
 
 from ..core.threads import jit
+from ..core.words import peek, poke
 
 WIDEST = 57  # a field at any bit of a byte then fits one 64-bit word
 
 # %% ../../nbs/hdf5/04_nbit.ipynb #d0cc42fd
-def _load_code(context: Any, data: Any, at: Any) -> Any:
-    "The big-endian 64-bit word at any byte of `data`."
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bswap(builder.load(_word_pointer(context, builder, signature, args), align=1))
-
-    return types.uint64(data, at), generate
-
-
-def _store_code(context: Any, data: Any, at: Any, word: Any) -> Any:
-    "Write a big-endian 64-bit word at any byte of `data`."
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(builder.bswap(args[2]), _word_pointer(context, builder, signature, args), align=1)
-
-    return types.void(data, at, types.uint64), generate
-
-
-_load: Any = intrinsic(_load_code)
-_store: Any = intrinsic(_store_code)
-
-
-def _word_pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    first = context.make_array(signature.args[0])(context, builder, args[0]).data
-    return builder.bitcast(builder.gep(first, [args[1]]), ir.IntType(64).as_pointer())
+@intrinsic
+def _swapped(typing: Any, word: Any) -> Any:
+    "A word with its bytes in the opposite order."
+    return uint64(uint64), lambda context, builder, signature, args: builder.bswap(args[0])
 
 # %% ../../nbs/hdf5/04_nbit.ipynb #e59d393f
 @jit
@@ -54,7 +33,7 @@ def _pack(fields: np.ndarray, first_bit: int, width: int, group: tuple[int, ...]
         for j in range(len(group)):
             joined = joined << step | uint64(fields[uint64(i * len(group) + j)])
         waiting = waiting << stride | joined
-        _store(out, bit >> uint64(3), waiting << (uint64(64) - stride - (bit & uint64(7))))
+        poke(out, bit >> uint64(3), _swapped(waiting << (uint64(64) - stride - (bit & uint64(7)))))
         bit += stride
 
 
@@ -62,7 +41,7 @@ def _pack(fields: np.ndarray, first_bit: int, width: int, group: tuple[int, ...]
 def _unpack(data: np.ndarray, first_bit: int, width: int, group: tuple[int, ...], out: np.ndarray) -> None:
     bit, step, stride = uint64(first_bit), uint64(width), uint64(width * len(group))
     for i in range(out.size // len(group)):
-        word = _load(data, bit >> uint64(3)) << (bit & uint64(7))
+        word = _swapped(peek(data, bit >> uint64(3), np.uint64)) << (bit & uint64(7))
         for j in range(len(group)):
             out[uint64(i * len(group) + j)] = word >> (uint64(64) - step)
             word <<= step
@@ -89,13 +68,9 @@ def nbit_pack(fields: np.ndarray, width: int, count: int) -> np.ndarray:
     whole = fields.size - fields.size % len(group)
     _pack(fields, 0, width, group, out)
     if whole < fields.size:
-        _pack(
-            np.append(fields[whole:], group[fields.size - whole :]).astype(fields.dtype),
-            whole * width,
-            width,
-            group,
-            out,
-        )
+        last = np.zeros(len(group), fields.dtype)
+        last[: fields.size - whole] = fields[whole:]
+        _pack(last, whole * width, width, group, out)
     return out[:-8]
 
 
@@ -104,7 +79,7 @@ def nbit_unpack(data: np.ndarray, width: int, count: int, first_bit: int = 0) ->
     if not 1 <= width <= WIDEST or min(count, first_bit) < 0 or first_bit + count * width > 8 * data.size:
         raise ValueError(f"an N-bit chunk of {data.size:,} bytes cannot hold {count:,} values of {width} bits")
     group = _group(width)
-    out = np.empty(-(-count // len(group)) * len(group), np.min_scalar_type((1 << width) - 1))
+    out = np.empty(-(-count // len(group)) * len(group), _DTYPES[width])
     safe = min(max((8 * data.size - 64 - first_bit) // width, 0), count) // len(group) * len(group)
     _unpack(data, first_bit, width, group, out[:safe])
     if safe < count:
@@ -114,3 +89,4 @@ def nbit_unpack(data: np.ndarray, width: int, count: int, first_bit: int = 0) ->
 
 
 _SLACK = np.zeros(8, np.uint8)
+_DTYPES = [np.min_scalar_type((1 << width) - 1) for width in range(WIDEST + 1)]

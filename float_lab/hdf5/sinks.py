@@ -59,7 +59,7 @@ class _Plan:
         self.plist.set_obj_track_times(False)
         pipeline = how.filters.pipeline(self.element.padded) if shape and self.size else ()
         self.chunks = chunk_shape(tuple(max(length, 1) for length in shape)) if pipeline or how.limits else None
-        self.runs = (self.chunks and Runs.of(shape, self.chunks)) or Runs(self.size, CHUNK)
+        self.runs = Runs.of(shape, self.chunks) if self.chunks else Runs(self.size, CHUNK)
         self.packed, self.as_is = FILTER_NBIT in pipeline, not (self.chunks or self.wide)
         if self.chunks:
             self.plist.set_chunk(self.chunks)

@@ -8,7 +8,7 @@ __all__ = ['Storage', 'box_spaces', 'check_filters_installed', 'Contiguous', 'Ch
 # %% ../../nbs/hdf5/11_storage.ipynb #9e24c09c
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,11 +28,9 @@ from .nodes import Node
 class Storage(Sliceable):
     "The fields of a dataset, read by HDF5. Only the calling thread uses it, since that thread may hold its lock."
 
-    threaded = False  # whether other threads may read runs
-
     def __init__(self, node: Node, about: Description) -> None:
         self.node, self.about, self.shape, self.dtype = node, about, about.shape, about.element.dtype
-        self.reads_boxes = about.runs is None
+        self.reads_boxes = about.tiled
 
     @property
     def grain(self) -> int:
@@ -48,13 +46,11 @@ class Storage(Sliceable):
         "Call `work(a, b, fields)` for pieces that cover `start` to `stop`, and meet at multiples of `multiple`."
         if stop - start <= CHUNK:
             return work(start, stop, self.read(start, stop))
-        inner: Iterable[int]
-        if self.threaded and (runs := self.about.runs):
-            first, last = runs.index_of(start), runs.index_of(stop - 1)
-            inner = map(runs.start_of, range(first + 1, last + 1, max(CHUNK // runs.length, 1)))
-        else:
-            step = max(16 * CHUNK // self.grain, 1) * self.grain
-            inner = range(start - start % step + step, stop, step)
+        runs, most = self.about.runs, CHUNK if self.threaded else 16 * CHUNK
+        if self.about.chunks and type(self) is Storage:
+            most = min(most, 512 * self.about.chunk_size)  # HDF5 slows down with the number of chunks in one call
+        first, last = runs.index_of(start), runs.index_of(stop - 1)
+        inner = map(runs.start_of, range(first + 1, last + 1, max(most // runs.length, 1)))
         edges = [start, *(edge for edge in inner if edge % multiple == 0), stop]
 
         def pieces(first: int, last: int) -> None:
@@ -103,7 +99,7 @@ def _joined(pieces: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
 class Contiguous(Storage):
     "Fields that lie in one piece of the file."
 
-    threaded, read_cost = True, 1 << 12
+    threaded, read_cost, read_limit = True, 1 << 12, 2 * CHUNK
 
     def __init__(self, node: Node, about: Description, fd: int, piece: Piece) -> None:
         super().__init__(node, about)
@@ -135,21 +131,36 @@ class Chunked(Storage):
 
     def __init__(self, node: Node, about: Description, fd: int, pieces: list[Piece]) -> None:
         super().__init__(node, about)
-        self.fd, self.pieces, self.threaded = fd, pieces, not self.reads_boxes
+        self.fd, self.pieces, self.threaded = fd, pieces, not about.tiled
+        self.read_limit = 2 * max(CHUNK, about.grain) if self.threaded else self.read_limit
         self._token = object()  # marks this dataset's chunks among the recent ones
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        if (runs := self.about.runs) is None or start == stop:
+        about, runs = self.about, self.about.runs
+        if start == stop:
+            return super().read(start, stop)
+        indices = range(runs.index_of(start), runs.index_of(stop - 1) + 1)
+        # A whole row meets every tile of its band, and the next row is likely to be asked for.
+        if about.tiled and not (
+            len(indices) == 1 and self.steps[about.row_axis] <= stop - start < about.grain <= 4 * CHUNK
+        ):
             return super().read(start, stop)
         pieces = []
-        for index in range(runs.index_of(start), runs.index_of(stop - 1) + 1):
+        for index in indices:
             first, end = runs.start_of(index), runs.start_of(index + 1)
-            pieces.append(self._chunk(index, max(start, first) - first, min(stop, end) - first))
+            low, high = max(start, first) - first, min(stop, end) - first
+            if about.tiled:
+                pieces.append(RECENT.get((self._token, "band", index), self._band, (first, end))[low:high])
+            else:
+                pieces.append(self._chunk(index, low, high))
         return _joined(pieces, self.dtype)
+
+    def _band(self, span: tuple[int, int]) -> np.ndarray:
+        return super().read(*span)
 
     def plain_runs(self) -> list[tuple[int, int, int, int]] | None:
         about = self.about
-        if not (about.runs and about.direct) or any(piece.skipped for piece in self.pieces):
+        if about.tiled or not about.direct or any(piece.skipped for piece in self.pieces):
             return None
         width = about.element.width if about.packed else 8 * about.element.size
         edges = itertools.pairwise(map(about.runs.start_of, range(len(self.pieces) + 1)))
@@ -166,13 +177,13 @@ class Chunked(Storage):
         for side, corners in zip(box, about.corners, strict=True):
             step //= len(corners)
             sides.append(_overlaps(side, corners.step, step))
-        tiles, row = list(itertools.product(*sides)), about.chunk_size // about.chunks[0]
+        tiles, row, rest = list(itertools.product(*sides)), about.chunk_size // about.chunks[0], about.chunks[1:]
 
         def paste(first: int, last: int) -> None:
             for tile in tiles[first:last]:
                 steps, source, target = zip(*tile)  # noqa: B905
                 rows = self._chunk(sum(steps), source[0].start * row, source[0].stop * row)
-                out[target] = rows.reshape(-1, *about.chunks[1:])[(slice(None), *source[1:])]
+                out[target] = rows.reshape(-1, *rest)[(slice(None), *source[1:])]
 
         at_hand = out.size <= CHUNK and (about.direct or (self._token, sum(at for at, _, _ in tiles[0])) in RECENT)
         threads = max((1 << 25) // about.chunk_nbytes(False), 2)  # few, if each would hold a large chunk

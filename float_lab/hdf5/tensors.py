@@ -26,7 +26,7 @@ from .chunks import CHUNK, OUR_FILTERS
 from .descriptions import Description
 from .elements import in_order, is_orderly
 from .nodes import FILE_ERRORS, Node, naming_errors
-from .storage import Contiguous, Storage, check_filters_installed, storage_of
+from .storage import Chunked, Contiguous, Storage, check_filters_installed, storage_of
 from .widening import TABLE_BITS
 from ..quant.layout import Layout
 from ..quant.lazy import ByteRanges, LazyArray
@@ -135,8 +135,8 @@ class StoredArray(DatasetArray):
         storage = self._kept or self._storage(stop - start)
         if type(storage) is Contiguous and not self.layout and self.about.element.is_native:
             return storage.read(start, stop).view(self.dtype)
-        if not (self.about.element.custom or storage.threaded):
-            return storage.read(start, stop).astype(self.dtype, copy=False)
+        if type(storage) is Chunked and self.about.tiled and storage.dtype == self.dtype:
+            return np.require(storage.read(start, stop), requirements="W")
         out = np.empty(stop - start, self.dtype)
         storage.each(start, stop, lambda a, b, fields: self._decode(fields, out[a - start : b - start]))
         return out

@@ -15,9 +15,8 @@ from typing import Any, Generic, TypeVar
 import h5py
 import numpy as np
 
-from ..core.arrays import as_array
+from ..core.arrays import as_array, flat_range
 from ..core.format import whole_number
-from ..core.ranges import flat_boxes
 from ..formats.names import dtype_format
 from .chunks import Filters
 from .labels import LABEL, label_text, write_label
@@ -50,7 +49,7 @@ class GroupWriter:
         elif value.dtype.hasobject or value.dtype.kind in "UT":
             self.namer.link(name, self.namer.free_path(name), _objects(self.group, name, np.asarray(value)).id)
         else:
-            dtype = np.dtype(np.float16) if self.how.netcdf and value.dtype.char == "e" else value.dtype
+            dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
             with self.plain(name, value.shape, dtype) as plain:
                 for slab in value.slabs() if isinstance(value, LazyArray) else _slabs(value):
                     plain.write(np.ascontiguousarray(slab, dtype).reshape(-1).view(np.uint8))
@@ -147,11 +146,10 @@ def storable(value: Any) -> np.ndarray | Quantized | LazyArray:
 
 
 def _slabs(array: np.ndarray) -> Iterable[np.ndarray]:
-    "An array in pieces, if putting it in C order takes a large copy."
-    if array.flags.c_contiguous or array.size <= SLAB:
+    "An array in pieces, if putting it in C order takes a copy."
+    if array.dtype.kind not in "biuf" or (array.flags.c_contiguous and array.dtype.isnative):
         return [array]
-    spans = ((start, min(start + SLAB, array.size)) for start in range(0, array.size, SLAB))
-    return (array[box] for span in spans for box in flat_boxes(array.shape, *span))
+    return (flat_range(array, start, min(start + SLAB, array.size)) for start in range(0, array.size, SLAB))
 
 
 def _objects(group: h5py.Group, name: str, array: np.ndarray) -> h5py.Dataset:
@@ -206,6 +204,7 @@ class Writer(GroupWriter):
 
     def close(self) -> None:
         "Finish the file and give it its name."
+        self._discard.detach()
         with self._stack:
             if self.file:
                 spelled = [name for path, name in self.namer.names.items() if name != path]
