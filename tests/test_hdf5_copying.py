@@ -1,10 +1,13 @@
 """HDF5 to HDF5: everything but the floats stays as it was."""
 
+import subprocess
+import sys
+
 import h5py
 import numpy as np
 import pytest
 import xarray
-from hdf5_helpers import assert_same, assert_same_bits, load, normal, write
+from hdf5_helpers import NAMED, assert_same, assert_same_bits, every_code, load, normal, write
 
 import float_lab as fl
 from float_lab.hdf5.coordinates import roles
@@ -202,3 +205,90 @@ def test_netcdf_from_xarray(netcdf, fmt):
 def test_a_scaled_scheme_is_refused_for_a_gridded_variable(netcdf):
     with pytest.raises(ValueError, match="'air' has dimension scales"):
         copy(netcdf[0], "mxfp8")
+
+
+def test_netcdf_reads_every_format(tmp_path):
+    """In a process of its own, because the netCDF library crashes on what it cannot read."""
+    tensors = {f.name: fl.Quantized.from_codes(every_code(f), f) for f in NAMED}
+    tensors |= {"half": np.array([[1.5, -2]], ">f2").T, "scalar": fl.quantize(3, "e5m2")}
+    write(tmp_path / "saved.NC", tensors, shuffle=True, gzip=1)
+    fl.convert(write(tmp_path / "x.h5", tensors), tmp_path / "copied.nc", "same")
+    script = """
+import sys, netCDF4, numpy
+for path in sys.argv[1:]:
+    with netCDF4.Dataset(path) as file:
+        file.set_auto_mask(False)
+        numpy.savez(path + ".npz", **{name: values[...] for name, values in file.variables.items()})
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "saved.NC", tmp_path / "copied.nc"], check=True)
+    for path in ("saved.NC", "copied.nc"):
+        ours, theirs = load(tmp_path / path), np.load(tmp_path / f"{path}.npz")
+        for name, value in tensors.items():
+            assert_same(theirs[name], value)
+            assert_same(ours[name], value)
+        assert ours["half"].dtype == ours["fp16"].dtype == np.float16
+        with h5py.File(tmp_path / path) as file:
+            assert min(dataset.id.get_type().get_size() for dataset in file.values()) == 3
+            assert file["bf16"].id.get_storage_size() <= 2 * 2**16 + 1
+
+
+@pytest.fixture
+def variable(tmp_path):
+    """Makes a file with the netCDF library: `v` on two dimensions without coordinates, its last row never written."""
+    import netCDF4
+
+    def make(values, **attrs):
+        with netCDF4.Dataset(tmp_path / "in.nc", "w") as file:
+            file.createDimension("y", 3), file.createDimension("x", len(values))
+            file.createVariable("v", "f4", ("y", "x"))[:2] = values
+            file["v"].setncatts(attrs)
+        return tmp_path / "in.nc"
+
+    return make
+
+
+@pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
+@pytest.mark.parametrize(("fmt", "saturate"), [("bf16", False), ("fp16", True), ("e8m2", False)])
+def test_netcdfs_default_fill_and_actual_range(variable, tmp_path, fmt, saturate):
+    import netCDF4
+
+    source = variable([1.234, 7.77], actual_range=np.float32([1.234, 7.77]))
+    assert list(fl.load(source)) == ["v"]
+    fl.convert(source, tmp_path / "out.nc", fmt, saturate=saturate)
+    with netCDF4.Dataset(tmp_path / "out.nc") as file:
+        values = file["v"][...]
+        assert values.mask.tolist() == [[False, False], [False, False], [True, True]]
+        assert file["v"].actual_range.tolist() == values[0].tolist() == fl.round_to([1.234, 7.77], fmt).tolist()
+        assert file["v"].dimensions == ("y", "x") and list(file.variables) == ["v"]
+
+
+@pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
+@pytest.mark.parametrize(
+    ("attrs", "spared"),
+    [
+        ({"units": "seconds since 1970-01-01"}, True),
+        ({"units": "degrees_north"}, True),
+        ({"units": "degreeE"}, True),
+        ({"axis": "Z"}, True),
+        ({"flag_values": np.float32([257, 1001])}, True),
+        ({"units": "degrees_Celsius"}, False),
+        ({"units": "seconds", "axis": 1}, False),
+    ],
+    ids=str,
+)
+def test_what_cf_knows_by_its_attributes_is_spared(variable, tmp_path, attrs, spared):
+    fl.convert(variable([257, 1001], **attrs), tmp_path / "out.nc", "bf16")
+    assert fl.load(tmp_path / "out.nc")["v"][0].tolist() == ([257, 1001] if spared else [256, 1000])
+
+
+def test_a_user_block_is_kept(tmp_path):
+    path, x = tmp_path / "x.h5", normal((600, 500))
+    with h5py.File(path, "w", userblock_size=1024) as file:
+        file.create_dataset("x", data=x, fillvalue=-9999)
+    with path.open("r+b") as file:
+        file.write(b"<survey/>" * 100)
+    for fmt in ("tf32", "bf16"):
+        fl.convert(path, path, fmt, overwrite=True)
+        x = fl.round_to(x, fmt)
+        assert path.read_bytes()[:1024] == (b"<survey/>" * 100).ljust(1024, b"\0")
+        assert_same(load(path)["x"], x)

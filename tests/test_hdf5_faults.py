@@ -202,6 +202,19 @@ def test_a_checksum_finds_a_flipped_bit(tmp_path):
         load(path)
 
 
+def test_a_damaged_address_is_found_in_a_dataset_that_need_not_be_opened(tmp_path):
+    path = write(tmp_path / "x.h5", {"a": np.arange(9), "b": np.arange(9) + 1})
+    with h5py.File(path) as file:
+        header, address = h5py.h5o.get_info(file["b"].id).addr, file["b"].id.get_offset()
+    data = bytearray(path.read_bytes())
+    data[data.index(address.to_bytes(8, "little"), header)] ^= 8
+    path.write_bytes(data)
+    with Hdf5Reader(path) as reader:
+        assert reader["a"][8] == 8
+        with pytest.raises(ValueError, match=r"tensor 'b'.*checksum"):
+            reader["b"].load()
+
+
 def test_huge_claims_are_refused_before_memory_is_taken(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("chunked", (10**6, 10**6), fl.hdf5_type("tf32"), chunks=(1, 1000))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from h5py import h5d, h5s, h5t
 from h5py.h5z import FILTER_DEFLATE, FILTER_FLETCHER32, FILTER_NBIT, FILTER_SHUFFLE
-from hdf5_helpers import assert_same, creation, load, normal
+from hdf5_helpers import assert_same, creation, load, normal, write
 
 import float_lab as fl
 from float_lab.hdf5.reader import Hdf5Reader
@@ -218,3 +218,69 @@ def test_a_label_that_was_copied_onto_decoded_values(tmp_path):
         file["theirs"].attrs["float_lab"] = file["ours"].attrs["float_lab"].decode()
         assert fl.read_tensor(file, "theirs").tolist() == [1.5, 448]
         assert fl.hdf5_format(file["theirs"]).name == "fp32"
+
+
+@pytest.mark.parametrize("libver", ["earliest", "v110", "latest"])
+def test_datasets_that_are_nearly_alike(tmp_path, libver):
+    """Each differs from the others in one thing, and has a twin with other values."""
+    ocp = fl.hdf5_type("e4m3fn")
+    variants = [{}, {"shape": (6, 4)}, {"shape": (24,)}, {"dtype": ">f4"}, {"dtype": "i4"}, {"dtype": ocp}]
+    variants += [{"dtype": fl.hdf5_type(name)} for name in ("fp16", "bf16", "e5m10b14")]
+    variants += [{"chunks": (4, 6)}, {"chunks": (2, 6)}, {"chunks": (4, 3)}, {"maxshape": (None, 6)}]
+    variants += [{"chunks": (4, 6), name: True} for name in ("compression", "shuffle", "fletcher32")]
+    variants += [{"track_times": True}, {"track_order": True}]
+    expected = {}
+    with h5py.File(tmp_path / "x.h5", "w", libver=libver) as file:
+        for twin in range(2):
+            for i, options in enumerate(variants):
+                dataset = file.create_dataset(f"{twin}/{i}", **{"shape": (4, 6), "dtype": "f4"} | options)
+                values = np.random.default_rng([twin, i]).integers(0, 9, dataset.shape)
+                dataset[...] = expected[f"{twin}/{i}"] = values
+            for fill in (1, 2):
+                file.create_dataset(f"{twin}/unwritten {fill}", (4, 6), "f4", fillvalue=fill)
+                expected[f"{twin}/unwritten {fill}"] = np.full((4, 6), fill)
+            file[f"{twin}/written"] = expected[f"{twin}/written"] = np.full((4, 6), twin, "f4")
+        for count in (3, 30):  # the label then lies in a continuation of the header, or in a heap
+            for name in ("e4m3fn", "e5m3b7"):
+                dataset = file.create_dataset(f"{count} {name}", data=[1.0], dtype=ocp, track_order=True)
+                dataset.attrs.update({f"note {i}": np.zeros(40) for i in range(count)})
+                dataset.attrs["float_lab"] = np.bytes_(f'{{"version": 1, "name": "{name}", "format": "{name}"}}')
+                expected[dataset.name[1:]] = np.ones(1)
+    with Hdf5Reader(tmp_path / "x.h5") as reader:
+        assert reader.keys() == expected.keys()
+        for name, lazy in reader.items():
+            assert_same(lazy[...], expected[name])
+            assert not name.startswith("3") or lazy.format == fl.get_format(name.split()[1])
+        assert reader["0/0"].about is reader["1/0"].about
+
+
+def test_few_datasets_of_a_large_file_are_opened(tmp_path):
+    tensors = {f"{fmt}/{i}": fl.quantize(normal(64, i), fmt) for fmt in ("bf16", "tf32", "nvfp4") for i in range(50)}
+    with Hdf5Reader(write(tmp_path / "x.h5", tensors)) as reader:
+        for name, lazy in reader.items():
+            assert_same(lazy.load(), tensors[name])
+        assert reader.root.source.open.cache_info().misses < 30
+
+
+@pytest.mark.parametrize("chunks", [(1, 64, 64), (3, 8, 200), (1, 1, 7)])
+def test_rows_of_many_tiles_one_by_one(tmp_path, chunks):
+    """HDF5 reads the first rows. Later ones come from our own list of the chunks, and from bands that are kept."""
+    x = normal((20, 300, 250) if chunks[2] > 7 else (2, 300, 250))
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", data=x, chunks=chunks, shuffle=True)
+    with Hdf5Reader(tmp_path / "x.h5") as reader:
+        lazy = reader["x"]
+        for key in [*np.ndindex(2, 300), 1, np.s_[1, 60:70], np.s_[:, 7, 9], np.s_[1, 5, 3:9], ...]:
+            for _ in range(2):
+                values = lazy[key]
+                assert np.array_equal(values, x[key])
+                values[...] = 0
+
+
+def test_a_checksum_from_before_hdf5_1_6_3(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        low = file.create_dataset("x", data=np.arange(1000, 1099), chunks=(99,), fletcher32=True).id
+        chunk = low.read_direct_chunk((0,))[1]
+        low.write_direct_chunk((0,), chunk[:-4] + bytes(chunk[i] for i in (-3, -4, -1, -2)))
+    with h5py.File(tmp_path / "x.h5") as file:
+        assert_same(load(tmp_path / "x.h5")["x"], file["x"][...])

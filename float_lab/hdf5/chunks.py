@@ -10,7 +10,7 @@ import math
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from h5py.h5z import FILTER_DEFLATE, FILTER_FLETCHER32, FILTER_NBIT, FILTER_SHUFFLE
@@ -103,7 +103,10 @@ def undo_filter(code: int, data: np.ndarray, itemsize: int, limit: int) -> np.nd
             raise ValueError("a chunk does not match its checksum")
         return data[:-4]
     stream = zlib_ng.decompressobj()
-    inflated = stream.decompress(data.data, limit + 1)
+    try:
+        inflated = stream.decompress(data.data, limit + 1)
+    except cast(type[Exception], zlib_ng.error) as error:
+        raise ValueError(f"a gzip chunk is damaged: {error}") from None
     if not stream.eof:
         raise ValueError("a gzip chunk is cut short, or larger than its shape allows")
     return np.frombuffer(inflated, np.uint8)

@@ -63,14 +63,19 @@ class PatientFile(io.FileIO):
 
 # %% ../../nbs/hdf5/16_new_file.ipynb #20b2363c
 @contextmanager
-def new_file(path: str | os.PathLike[str], overwrite: bool) -> Iterator[tuple[h5py.File, PatientFile]]:
+def new_file(
+    path: str | os.PathLike[str], overwrite: bool, user_block: bytes = b""
+) -> Iterator[tuple[h5py.File, PatientFile]]:
     "An empty HDF5 file and the file under it. It becomes `path` if the block ends without an error."
     with replacing(path, overwrite) as partial, PatientFile(partial, os.fspath(path)) as disk:
-        file = h5py.File(disk, "w", libver=("v110", "v110"), track_order=True, rdcc_nslots=521)
+        room = max(512, 1 << (len(user_block) - 1).bit_length()) if user_block else None
+        file = h5py.File(disk, "w", libver=("v110", "v110"), track_order=True, rdcc_nslots=521, userblock_size=room)
         try:
             yield file, disk
         finally:
             _close(file)
+        disk.seek(0)
+        disk.write(user_block)
         disk.check()
 
 

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import h5py
 from h5py import h5f, h5fd, h5g, h5i, h5o
-from zlib_ng import zlib_ng
 
 from .headers import Piece, read_header
 from .labels import LABEL
@@ -21,7 +20,7 @@ from .labels import LABEL
 T = TypeVar("T")
 
 # %% ../../nbs/hdf5/07_nodes.ipynb #5d519919
-FILE_ERRORS = (ValueError, OSError, RuntimeError, KeyError, TypeError, OverflowError, zlib_ng.error)
+FILE_ERRORS = (ValueError, OSError, RuntimeError, KeyError, TypeError, OverflowError)
 
 
 class naming_errors:

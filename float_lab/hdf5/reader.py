@@ -50,6 +50,11 @@ class Hdf5Reader(Mapping[str, Hdf5Array]):
         with naming_errors(self.path):
             return self._root.attrs
 
+    @property
+    def user_block(self) -> bytes:
+        "What another program keeps at the start of the file, where HDF5 leaves room for that."
+        return os.pread(self.file.id.get_vfd_handle(), self.file.userblock_size, 0)
+
     @cached_property
     def nodes(self) -> dict[str, Found]:
         "The path of every link in the file, and what it leads to."

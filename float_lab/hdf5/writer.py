@@ -191,10 +191,11 @@ class Writer(GroupWriter):
         shuffle: bool = False,  # group bytes by significance before gzip
         checksum: bool = False,  # let every reader detect damaged data
         nbit: bool = True,  # False keeps the padding bits of a type
+        user_block: bytes = b"",  # bytes at the start of the file that HDF5 ignores, padded to a power of two from 512
     ) -> None:
         how = Creation(Filters(gzip, shuffle, checksum, nbit), is_netcdf(path))
         with ExitStack() as stack:
-            self.file, self.disk = stack.enter_context(new_file(path, overwrite))
+            self.file, self.disk = stack.enter_context(new_file(path, overwrite, user_block))
             super().__init__(self.file, how, folder=os.path.dirname(os.path.realpath(self.disk.name)))
             for key, value in (attrs or {}).items():
                 _set_attribute(self.file, key, value)

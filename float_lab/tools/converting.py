@@ -143,7 +143,7 @@ class _Job:
             else:
                 self.tick(array.size)
 
-        with Writer(target, None, overwrite, **filters) as writer:
+        with Writer(target, None, overwrite, user_block=self.file.hdf5.user_block, **filters) as writer:
             copy_file(self.file.hdf5, writer, write, how.rounding, how.saturate)
         return [name for name, array in self.arrays.items() if names[array.identity] == name]
 
