@@ -1,8 +1,9 @@
 """`gpu.linear` against float64 products of the CPU's decoded weights."""
 
 import copy
+import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import float_lab as fl
 from float_lab import gpu
 from float_lab.gpu.kernels import choice
+from float_lab.gpu.kernels.bands import Band
 from float_lab.gpu.kernels.choice import default_choice
 from float_lab.gpu.kernels.linear import packed_weight
 from float_lab.gpu.kernels.strips import Strip
@@ -73,15 +75,17 @@ def test_formats(fmt):
 def test_every_named_format_in_every_family(fmt):
     for m, k in [(1, 1024), (1, 1001), (6, 1024)]:
         check(weight(75, k, fmt), m)
+    x, q = normal(2, 75), weight(75, 256, fmt)
+    assert_product(gpu.linear(x, gpu.tensor(q).T), x, q.dequantize().T)
     check(weight(75, 256, fmt), 130, candidate_tiles(130, 75, 256)[0])
 
 
-@pytest.mark.parametrize("m, n", [(1, 70), (3, 70), (17, 70), (150, 2001)])
-def test_the_families_that_a_real_gpu_runs(m, n, gpu_mode):
-    q, real = weight(n, 576, "int4_asym"), copy.copy(gpu.device())
+@pytest.mark.parametrize("m, n, axis", [(1, 70, 1), (3, 70, 1), (17, 70, 1), (150, 2001, 1), (1, 70, 0)])
+def test_the_families_that_a_real_gpu_runs(m, n, axis, gpu_mode):
+    q, real = weight(n, 576, "int4_asym", axis), copy.copy(gpu.device())
     real.is_software = False
     kernel = default_choice(real, q.layout, m)
-    assert isinstance(kernel, Tiles) == (m == 150)
+    assert isinstance(kernel, Tiles if m == 150 else Strip if axis else Band)
     check(q, m, replace(kernel, unrolled=False) if m == 150 and gpu.device().is_software else kernel)
 
 
@@ -123,11 +127,48 @@ def test_an_infinite_activation_gives_an_infinity():
     assert gpu.linear(x, fl.quantize(np.ones((2, 45)), "int4")).numpy().tolist() == [[np.inf, np.inf]]
 
 
-@pytest.mark.parametrize("fmt", ["mxfp4", "nvfp4", "int4", "bf16"])
-@pytest.mark.parametrize("x_size, w_size", [(1e-6, 1e37), (1e30, 1e-30), (1e-25, 1)])
+@pytest.mark.parametrize("fmt", ["mxfp4", "nvfp4", "int4", "bf16", "mxfp8", "int8_block7"])
+@pytest.mark.parametrize("x_size, w_size", [(1e-6, 1e37), (1e30, 1e-30), (1e-34, 1), (1e37, 1e-3)])
 def test_extreme_magnitudes(fmt, x_size, w_size):
     x, q = normal(1, 192) * np.float32(x_size), fl.quantize(normal(37, 192) * np.float32(w_size), fmt)
     assert_product(gpu.linear(x, q), x, q.dequantize())
+
+
+@pytest.mark.parametrize("fmt, k", [("nvfp4", 448), ("int2_asym_block16", 448), ("int8_row", 451), ("e4m3fn", 448)])
+def test_sums_that_overflow_only_before_they_are_scaled(fmt, k, gpu_mode):
+    x, bias = normal(2, k) * np.float32([[1], [5e37]]), normal(21)
+    q = fl.quantize(normal(21, k) * 0.01, fmt)
+    y = gpu.linear(x, q, bias, kernel=Strip(1, 2, 32, 4, 2, 1))
+    for row in range(2):
+        assert_product(y[row], x[row], q.dequantize(), bias)
+
+
+@pytest.mark.parametrize("block, run", [(1, 4), (7, 8), (7, 4), (20, 16), (33, 32), (100, 32), (500, 8)])
+@pytest.mark.parametrize("m", [1, 3])
+def test_odd_block_sizes(block, run, m):
+    check(weight(9, 231, Scheme("e4m3fn", block_size=block), axis=-1), m, Strip(min(m, 2), 2, run, 4, 2, 1))
+
+
+@pytest.mark.parametrize(
+    "n, k, fmt, m, band",
+    [
+        (128, 300, "int4_asym", 1, Band(1, 32, 4, 8, 4, 1)),
+        (131, 77, "nvfp4", 3, Band(2, 16, 2, 4, 2, 4)),
+        (50, 3, "int8_block7", 5, Band(4, 8, 8, 16, 1, 2)),
+        (64, 1000, "fp8_row", 2, Band(2, 4, 1, 256, 2, 8)),
+    ],
+)
+def test_any_band(n, k, fmt, m, band, gpu_mode):
+    check(weight(n, k, fmt, axis=0), m, band)
+
+
+@pytest.mark.parametrize(
+    "f", [fl.Format(2, 1), fl.Format(1, 2, specials="fnuz"), fl.Format(0, 3, specials="none")], ids=str
+)
+def test_every_four_bit_code_in_every_place(f):
+    codes = np.repeat(np.arange(16, dtype=np.uint8)[:, None], 8, axis=1)
+    y = gpu.linear(np.eye(8) + 1, fl.Quantized.from_codes(codes, f)).numpy()
+    np.testing.assert_array_equal(y, 9 * fl.decode(codes, f).T)
 
 
 @pytest.mark.parametrize("fmt, run", [("nvfp4", 32), ("int2_asym_block16", 32), ("int4_asym_block4_fp16", 32)])
@@ -183,7 +224,7 @@ def test_empty():
     "n, k, fmt, axis", [(700, 416, "int4_asym", None), (300, 333, "tf32", None), (333, 500, "nvfp4", 0)]
 )
 def test_operands_past_the_binding_limit(n, k, fmt, axis, small_bindings):
-    check(weight(n, k, fmt, axis), 70, Strip(2, 2, 8, 2, 8, 2))
+    check(weight(n, k, fmt, axis), 70, Strip(2, 2, 8, 2, 8, 2) if axis is None else Band(4, 8, 4, 4, 2, 2))
     check(weight(n, k, fmt, axis), 70, SMALL_TILES)
 
 
@@ -229,6 +270,8 @@ def test_refusals():
         Strip(3, 1, 8, 1, 1, 1)
     with pytest.raises(ValueError, match="cannot multiply"):
         gpu.linear(np.ones(32), w, kernel=Strip(16, 1, 32, 32, 1, 8))
+    with pytest.raises(ValueError, match="stored transposed"):
+        gpu.linear(np.ones(32), w, kernel=Band(1, 8, 4, 4, 1, 1))
     with pytest.raises(TypeError, match="kernel must be"):
         gpu.linear(np.ones(32), w, kernel="fast")
     w.free()
@@ -258,6 +301,16 @@ def test_tuning_is_used_and_kept(tmp_path, monkeypatch, untuned):
     assert choice.choose(q.layout, 3) == next(iter(times))
 
 
+def test_a_saved_strip_that_cannot_take_the_weight_is_measured_again(tmp_path, monkeypatch, untuned):
+    q, path, band = weight(64, 64, "int8", axis=0), tmp_path / "old.json", Band(1, 8, 4, 4, 1, 1)
+    old = [["Strip", asdict(Strip(1, 2, 4, 1, 8, 1)), 1e-9]]
+    path.write_text(json.dumps({"float_lab_tuning": {choice.tuning_key(gpu.device(), q.layout, 1): old}}))
+    monkeypatch.setattr("float_lab.gpu.kernels.tuning.candidates", lambda layout, m: [band])
+    times = gpu.tune(q, 1, path)
+    assert list(times[1]) == [band] and gpu.tune(q, 1, path) == times
+    check(q, 1)
+
+
 @pytest.mark.parametrize("text", ["notes", "{}", "[1]", '{"float_lab_tuning": {"a": [["Strip", {"rows": 1}, 1]]}}'])
 def test_tuning_leaves_other_files_alone(tmp_path, text):
     (path := tmp_path / "other.json").write_text(text)
@@ -267,8 +320,8 @@ def test_tuning_leaves_other_files_alone(tmp_path, text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("m", [1, 2, 8, 40])
-def test_every_candidate(m, gpu_mode):
-    q = weight(130, 2080, "q4_0")
+@pytest.mark.parametrize("m, axis", [(1, 1), (2, 1), (8, 1), (40, 1), (1, 0), (8, 0)])
+def test_every_candidate(m, axis, gpu_mode):
+    q = weight(130, 2080, "q4_0", axis)
     for kernel in choice.candidates(q.layout, m):
         check(q, m, kernel)

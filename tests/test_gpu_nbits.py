@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 from bench.ort_support import run_op
@@ -90,6 +91,23 @@ def test_the_default_zero_point_gives_exactly_zero(m):
     assert not gpu.matmul_nbits(rng.normal(size=(m, 128)), b, rng.normal(size=(9, 4))).numpy().any()
 
 
+@pytest.mark.parametrize("shape", [(0, 2, 16), (5, 0, 16), (5, 2, 0), (0, 0, 0)])
+def test_an_empty_b_leaves_the_layer_out(shape):
+    a, b, scales = np.full((2, 3, 40), np.nan), np.empty(shape, np.uint8), np.empty(0)
+    assert np.array_equal(gpu.matmul_nbits(a, b, scales, N=5).numpy(), np.zeros((2, 3, 5)))
+    assert (gpu.matmul_nbits(a, b, scales, bias=np.arange(5.0)).numpy() == np.arange(5)).all()
+
+
+@pytest.mark.parametrize("zero_dtype", [ml_dtypes.bfloat16, np.float16])
+def test_bfloat16_operands(zero_dtype):
+    rng = np.random.default_rng(0)
+    b, scales, zero_points = random_operands(rng, 5, 64, 4, 32, "float", ml_dtypes.bfloat16)
+    a, zero_points = rng.normal(size=64).astype(ml_dtypes.bfloat16), zero_points.astype(zero_dtype)
+    expected = by_onnx_runtime(a, b, scales, zero_points, None, 4, 32)
+    assert np.abs(gpu.matmul_nbits(a, b, scales, zero_points).numpy() - expected).max() <= 1e-5 * np.abs(expected).max()
+    assert fl.Quantized.from_onnx(b, scales, K=64).format == fl.get_format("int4_bf16")
+
+
 def test_empty_activations():
     b, scales, _ = random_operands(np.random.default_rng(0), 5, 40, 4, 32, "default", "f4")
     assert gpu.matmul_nbits(np.ones((3, 0, 40)), b, scales).numpy().shape == (3, 0, 5)
@@ -108,10 +126,13 @@ def test_empty_activations():
         (dict(a=1.0), ValueError, r"a must have shape \(\.\.\., K\)"),
         (dict(b=np.ones((5, 3, 16), np.int8)), TypeError, "b must be uint8, not int8"),
         (dict(scales=np.ones((3, 5))), ValueError, r"scales must have shape \(5, 3\).*\(15,\), not \(3, 5\)"),
-        (dict(scales=np.ones(15, np.uint16)), TypeError, "scales must be float32 or float16, not uint16"),
+        (dict(scales=np.ones(15, np.uint16)), TypeError, "scales must be float32, float16 or bfloat16, not uint16"),
         (dict(zero_points=np.ones((5, 3), np.uint8)), ValueError, r"zero_points must have shape \(5, 2\).*\(5, 3\)"),
         (dict(zero_points=np.ones((5, 2))), ValueError, r"zero_points must have shape \(5, 3\).*\(5, 2\)"),
         (dict(zero_points=np.ones((5, 3), np.int32)), TypeError, "packed uint8 or floats, not int32"),
+        (dict(N=6), ValueError, "b must have N=6 rows, not 5"),
+        (dict(b=np.ones((5, 0, 8), np.uint8)), ValueError, r"b must have shape \(N, 3, 16\)"),
+        (dict(bias=np.zeros(70, np.int32)), TypeError, "g_idx"),
         (dict(bias=np.ones(4)), ValueError, r"bias must have shape \(5,\).*\(4,\)"),
     ],
 )

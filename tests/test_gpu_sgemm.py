@@ -10,7 +10,6 @@ import pytest
 import float_lab as fl
 from float_lab import gpu
 from float_lab.gpu.kernels.product import multiply_into
-from float_lab.gpu.kernels.sgemm import tiled_linear
 from float_lab.gpu.kernels.tiles import RATES, Tiles, candidate_tiles
 
 
@@ -57,9 +56,13 @@ def test_long_sums_are_not_cut_short(m, k, n):
     assert (gpu.sgemm(one.broadcast_to((m, k)), one.broadcast_to((k, n))).numpy() == k).all()
 
 
+def tiled_linear(x, w, bias=None):
+    return gpu.linear(x, w, bias, kernel=candidate_tiles(len(x), *w.shape)[0])
+
+
 def test_a_long_k_is_split_even_if_the_tiles_say_not_to():
     w = gpu.tensor(fl.quantize(np.ones((4, 300_000)), "bf16"))
-    assert (tiled_linear(np.ones((4, 300_000)), w, tiles=Tiles(4, 4, 4, 4, 4)).numpy() == 300_000).all()
+    assert (gpu.linear(np.ones((4, 300_000)), w, kernel=Tiles(4, 4, 4, 4, 4)).numpy() == 300_000).all()
 
 
 @pytest.mark.parametrize("count", [7, pytest.param(40, marks=pytest.mark.slow)])
@@ -214,7 +217,7 @@ def test_bad_factors_tiles_and_tensors_are_refused():
     with pytest.raises(ValueError, match="powers of two"):
         Tiles(96, 64, 16, 4, 4)
     with pytest.raises(ValueError, match="workgroup memory"):
-        tiled_linear(t, gpu.tensor(fl.quantize(np.ones((4, 4)), "bf16")), tiles=Tiles(128, 128, 1024, 8, 8))
+        gpu.linear(t, fl.quantize(np.ones((4, 4)), "bf16"), kernel=Tiles(128, 128, 1024, 8, 8))
     with pytest.raises(MemoryError, match="buffer limit"):
         t[:1, :1].broadcast_to((1 << 24, 1)) @ t[:1, :1].broadcast_to((1, 1 << 24))
     t.free()

@@ -19,10 +19,10 @@ from float_lab.gpu.runs import (
     fits_half,
     half_element,
     half_gain,
-    half_integer,
     half_is_exact,
     half_specials,
     integer_element,
+    table_index,
 )
 from .runtime import device
 from ..quant.lookup import get_format
@@ -72,7 +72,7 @@ class Loader:
 
     @property
     def uses_half(self) -> bool:
-        "Whether small floats and integers are widened by way of fp16."
+        "Whether small floats are widened by way of fp16."
         return self.native_half and not self.exact
 
     @property
@@ -197,20 +197,16 @@ def _elements(loader: Loader) -> str:
     element, float_zero = element_of(fmt), isinstance(fmt, Scheme) and fmt.rule == "float_zero"
     gain, fill = 1.0, []
     if isinstance(element, Integer):
-        widen = half_integer if loader.uses_half and 8 % element.bits == 0 else integer_element
-        values = [widen(i, element, "0.0" if float_zero else "block.zero") for i in indices]
+        values = [integer_element(i, element, "0.0" if float_zero else "block.zero") for i in indices]
     elif loader.uses_half and fits_half(element) and not (loader.table and _table_is_faster(element)):
         source = function("$specials(pair: u32) -> u32", half_specials(element))
         gain = min(max(half_gain(element), 1.0), 2.0**15)  # more would cost a sum of products its range
         values = [f"{half_element(i, element, '$specials')} * {half_gain(element) / gain!r}f" for i in indices]
     else:
-        looked_up = loader.table and element.bits <= 8
         source = decoder("$decode", element)
-        values = [
-            ("$table[{}]" if looked_up else "bitcast<f32>($decode({}))").format(code_at(i, element.bits))
-            for i in indices
-        ]
-        if looked_up:
+        values = [f"bitcast<f32>($decode({code_at(i, element.bits)}))" for i in indices]
+        if loader.table and element.bits <= 8:
+            values = [f"$table[{table_index(i, element.bits)}]" for i in indices]
             source += f"var<workgroup> $table: array<f32, {2**element.bits}>;\n"
             entry = "$table[i] = bitcast<f32>($decode(i));"
             fill = [f"for (var i = thread; i < {2**element.bits}u; i += threads) {{ {entry} }}"]
@@ -219,7 +215,7 @@ def _elements(loader: Loader) -> str:
     if float_zero:
         less = "bitcast<vec4<f32>>(sum4(bitcast<vec4<u32>>({}), bitcast<u32>(block.zero) ^ SIGN))"
         quads = [(less if loader.exact else "{} - block.zero").format(quad) for quad in quads]
-    steps = [f"let e{i} = {value};" for i, value in enumerate(values)]
+    steps = ["let one = min(arrayLength(&$codes), 1u);", *(f"let e{i} = {value};" for i, value in enumerate(values))]
     whole = [f"reduced[{j}] * $gain" if gain > 1 else f"reduced[{j}]" for j in range(len(quads))]
     return (
         f"{source}const $gain = {gain}f;\n"

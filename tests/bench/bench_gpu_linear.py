@@ -40,6 +40,14 @@ if wanted("int4"):
         goal = dict(against=against, target=target) if against in peers else {}
         report("int4 linear", f"M={m} K={K} N={n}", ours, peers, **goal)
 
+if wanted("layouts"):
+    usual, odd = Weight(K, K, "int4"), {block: Weight(K, K, f"int4_block{block}") for block in (7, 24, 33)}
+    for m in (1, 8):
+        peers = {"blocks of 32 along K": usual.seconds(m)}
+        report("int4 layouts", f"M={m} blocks down the columns", usual.transposed_seconds(m), peers)
+        for block, w in odd.items():
+            report("int4 layouts", f"M={m} blocks of {block}", w.seconds(m), peers)
+
 if wanted("call"):
     report("linear from Python", "M=1 K=64 N=64", Weight(64, 64, "int4").seconds(1, wall_seconds), {})
 

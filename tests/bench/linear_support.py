@@ -8,6 +8,7 @@ from ort_support import has_webgpu, op_seconds
 
 import float_lab as fl
 from float_lab import gpu
+from float_lab.gpu.kernels.linear import packed_weight
 from float_lab.gpu.kernels.tuning import copies
 from float_lab.quant.layout import Layout
 
@@ -39,6 +40,15 @@ class Weight:
         while time.perf_counter() < warmed:
             gpu.linear(on_gpu, self.on_gpu[0], **options)
         return timer(lambda w: gpu.linear(on_gpu, w, **options), [(w,) for w in self.on_gpu], repeats=3)
+
+    def transposed_seconds(self, m):
+        """The time of `gpu.linear` on the weight's transpose, whose blocks lie down its columns."""
+        n = self.q.shape[0]
+        x = rng.standard_normal((m, n), np.float32)
+        on_gpu, weights = gpu.tensor(x), [(packed_weight(w.T),) for w in self.on_gpu]
+        exact = np.float64(x).reshape(m, -1, PERIOD).sum(1) @ self.values
+        assert abs(gpu.linear(on_gpu, *weights[0]).numpy() - exact).max() <= 1e-5 * abs(exact).max()
+        return gpu_seconds(lambda w: gpu.linear(on_gpu, w), weights, repeats=3)
 
     def onnx_runtime(self, m, dtype=np.float32, rotate=1, warm=0.0):
         """{name: seconds} for MatMulNBits on the WebGPU provider, or nothing where that cannot run."""

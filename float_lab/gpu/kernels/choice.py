@@ -11,15 +11,17 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 
+from .bands import Band
+from .pieces import Pieces
 from .slabs import fits
-from .strips import Strip, access_of
+from .strips import Strip
 from .tiles import Tiles, candidate_tiles
 from ..loader import best_run, element_of
 from ..runtime import Device, device
 from ...quant.layout import Layout
 from ...quant.scheme import Integer
 
-Choice = Strip | Tiles
+Choice = Strip | Band | Tiles
 
 # %% ../../../nbs/gpu/kernels/42_choice.ipynb #f09b957b
 _BY_ROWS = {
@@ -42,26 +44,31 @@ def _groups(strip: Strip, m: int, n: int) -> int:
     return -(-m // strip.rows) * -(-n // strip.width)
 
 
-def _longest_run(layout: Layout) -> int:
-    "Longer runs than this would straddle blocks or fill the registers."
-    bits = element_of(layout.format).bits
-    longest = 32 if bits < 8 else min(best_run(layout.format), 16)
-    return next((run for run in (32, 16, 8) if run <= longest and access_of(layout, run) != "scattered"), 4)
+def _run(layout: Layout, longest: int = 32) -> int:
+    "The run that reads a row in the fewest instructions, and does not fill the registers."
+    if element_of(layout.format).bits >= 8:
+        longest = min(longest, best_run(layout.format), 16)
+
+    def cost(run: int) -> float:  # a fetch takes about as long as ten values, and guards add a half
+        pieces = Pieces.of(layout, run)
+        return pieces.count(layout.shape[1]) * (run + 10) * (1 if pieces.aligned else 1.5)
+
+    return min((run for run in (32, 16, 8, 4) if run <= longest), key=cost)
 
 
 def _preferred(layout: Layout, m: int) -> Strip:
     "The strip that is fastest on a large weight."
     (n, k), element = layout.shape, element_of(layout.format)
     strip = _BY_ROWS[min(_ceil2(m), 32)]
-    strip = replace(strip, run=min(strip.run, _longest_run(layout)))
+    strip = replace(strip, run=_run(layout, strip.run))
     if strip.rows == 16 and 0 < m % 16 <= 8:
         strip = replace(strip, rows=8)
+    if m == 1 and strip.run == 32 and n > 4096 and 2 < element.bits < 6:
+        return replace(strip, columns=2, teams=4 if isinstance(element, Integer) else 8)
     if strip.run * element.bits > 128:
         return replace(strip, columns=2)
-    if m == 1 and strip.run == 32 and n > 4096:
-        return replace(strip, columns=2, teams=4 if element == Integer(4) else 8)
-    if m == 1 and strip.run == 32 and k >= 2048:
-        return replace(strip, teams=2, far=2)
+    if m == 1 and n <= 4096 and k >= 2048:
+        return replace(strip, teams=2, far=2 if strip.run >= 16 else 4)
     return strip
 
 
@@ -91,13 +98,25 @@ def _smaller(strip: Strip) -> Iterator[Strip]:
     yield Strip(1, 1, 4, near=8, teams=1, far=32)
 
 
+def _band(layout: Layout, m: int, across: int = 16, groups: int = 2 * _ENOUGH_GROUPS) -> Band:
+    "A band that splits K until there are that many workgroups."
+    (n, k), rows, run = layout.shape, min(_ceil2(m), 4), min(best_run(layout.format), 16)
+    band = Band(rows, run, across, down=256 // across, ahead=4 if rows <= 2 else 2, splits=1)
+    splits = min(groups * across * run * rows // (m * n), k // (band.down * band.ahead))
+    return replace(band, splits=_ceil2(max(splits, 1)))
+
+
 @lru_cache(maxsize=1024)
 def default_choice(target: Device, layout: Layout, m: int) -> Choice:
     "The kernel for `m` rows where none has been measured."
     n, k = layout.shape
+    if layout.axis is not None and target.is_software:
+        return Band(min(_ceil2(m), 8), 8, across=32, down=1, ahead=1, splits=1)
+    if layout.axis is not None and m <= 8:
+        return _band(layout, m)
     if target.is_software:
-        strips = _smaller(Strip(min(_ceil2(m), 8), 2 if m <= 4 else 4, min(_longest_run(layout), 8), 1, 32, 1))
-    elif (m <= 32 or m * n < _TILED_FROM) and access_of(layout, 4) != "scattered":
+        strips = _smaller(Strip(min(_ceil2(m), 8), 2 if m <= 4 else 4, _run(layout, 8), 1, 32, 1))
+    elif m <= 32 or m * n < _TILED_FROM:
         strips = _smaller(_balanced(_preferred(layout, m), m, n, k))
     else:
         strips = iter(())
@@ -123,8 +142,10 @@ def choose(layout: Layout, m: int) -> Choice:
 
 def candidates(layout: Layout, m: int) -> list[Choice]:
     "The kernels that are worth timing, the default first."
-    target, (n, k), longest, rows = device(), layout.shape, _longest_run(layout), min(_ceil2(m), 16)
+    target, (n, k), longest, rows = device(), layout.shape, _run(layout), min(_ceil2(m), 16)
     found = [default_choice(target, layout, m), *candidate_tiles(m, n, k)[: 6 * (m > 8)]]
+    if layout.axis is not None and m <= 32:
+        found += [_band(layout, m, across, groups) for across, groups in product((8, 16, 32), (128, 256, 1024))]
     if target.is_software:  # sizes are (rows, columns, run), and crews (near, teams, far)
         crews = [(1, 8, 1), (1, 64, 1), (8, 4, 1)]
         sizes = [(min(rows, 8), columns, min(longest, 8)) for columns in (2, 4)]

@@ -9,16 +9,20 @@ __all__ = ['packed_weight', 'linear', 'matmul_nbits']
 import math
 from typing import Any
 
+import numpy as np
+
 from ...core.arrays import as_array
+from ...core.format import whole_number
 from ...formats.ieee import fp32
 from .choice import Choice, choose
 from .elementwise import apply
-from .sgemm import tiled_linear
+from .operands import PackedMatrix
+from .product import multiply_into
 from .slabs import strip_linear
 from .strips import Strip
 from ..tensors import PackedTensor, Tensor, operand, still_packed, tensor
 from ...quant.layout import Layout
-from ...quant.onnx import from_operands
+from ...quant.onnx import from_operands, is_omitted
 from ...quant.quantized import Quantized
 
 # %% ../../../nbs/gpu/kernels/43_linear.ipynb #10711ed3
@@ -60,23 +64,37 @@ def linear(
     if 0 in (m, n, k):
         return apply("x", {"x": 0.0 if bias is None else bias}, out=Tensor.empty((*batch, n)))
     kernel, rows = kernel or choose(w.layout, m), x if len(batch) == 1 else x.reshape(m, k)
-    out = strip_linear(rows, w, bias, kernel) if isinstance(kernel, Strip) else tiled_linear(rows, w, bias, kernel)
+    if isinstance(kernel, Strip):
+        out = strip_linear(rows, w, bias, kernel)
+    else:
+        out = Tensor.empty((m, n))
+        multiply_into(out, rows, PackedMatrix.transposed(w.layout, w.parts), bias, tiles=kernel)
     return out if len(batch) == 1 else Tensor(out.buffer, (*batch, n))
 
 # %% ../../../nbs/gpu/kernels/43_linear.ipynb #667718bb
 def matmul_nbits(
     a: Any,  # `(..., K)`
     b: Any,  # uint8 `[N, ceil(K / block_size), block_size * bits / 8]`
-    scales: Any,  # float32 or float16, one a block
+    scales: Any,  # float32, float16 or bfloat16, one a block
     zero_points: Any = None,  # packed uint8 or floats; by default `2**(bits - 1)`
     bias: Any = None,  # `(N,)`
     bits: int = 4,  # 2, 4 or 8
     block_size: int = 32,  # a power of two from 16 up
     *,
     K: int | None = None,  # the node's attribute, to check `a` against
+    N: int | None = None,  # the node's attribute, to check `b` against
 ) -> Tensor:
     "ONNX Runtime's `MatMulNBits`: `a @ ((b - zero_points) * scales).T + bias`, summed in float32."
     a = operand(a)
     if not a.shape or K not in (None, a.shape[-1]):
         raise ValueError(f"a must have shape (..., {'K' if K is None else K}), not {a.shape}")
-    return linear(a, from_operands(b, scales, zero_points, K=a.shape[-1], bits=bits, block_size=block_size), bias)
+    if str(getattr(bias, "dtype", "")).endswith("int32") and np.shape(bias) == a.shape[-1:]:
+        raise TypeError("bias must hold floats, not int32: if this is the node's g_idx, that input is not supported")
+    b, k = as_array(b), a.shape[-1]
+    n = whole_number("N", N) if N is not None else len(b) if b.ndim and len(b) else 0 if bias is None else len(bias)
+    if is_omitted(b, n, k, bits, block_size):
+        return linear(a[..., :0], np.empty((n, 0), np.float32), bias)
+    w = from_operands(b, scales, zero_points, K=k, bits=bits, block_size=block_size)
+    if w.shape[0] != n:
+        raise ValueError(f"b must have N={n} rows, not {w.shape[0]}")
+    return linear(a, w, bias)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from .bands import Band, band_kernel
 from .direct import THREADS, direct_kernel, share_out
 from .operands import PackedMatrix, float_reader, packed_reader
 from .tiled import tiled_kernel
@@ -93,6 +94,10 @@ def _params(p: Problem, length: int) -> Shape:
     return (*p.shape, *p.a, *p.b, *p.c, *p.out, *steps, p.k, length, math.prod(p.shape))
 
 
+def _whole_vectors(p: Problem, out: View, splits: int) -> bool:
+    return math.gcd(p.shape[3], *p.out[:3], out.phase * (splits == 1)) % 4 == 0
+
+
 def _direct_pass(p: Problem, has_c: bool) -> Pass:
     count = math.prod(p.shape)
     # The larger operand decides the direction in which threads read.
@@ -115,13 +120,22 @@ def _tiled_pass(p: Problem, a: View, b: View, has_c: bool, out: View, tiles: Til
         b_reader = packed_reader(b.layout, b.phase, max(longest, 4))
     else:
         b_reader = float_reader(p.b[3], p.b_step, (b.phase, *p.b[:2]))
-    aligned = math.gcd(n, *p.out[:3], out.phase * (splits == 1)) % 4 == 0
+    aligned = _whole_vectors(p, out, splits)
     kernel = tiled_kernel(replace(tiles, splits=1), a_reader, b_reader, has_c and splits == 1, aligned)
     return Pass(kernel, (tiles.count(m, n), splits, outer * inner), _params(p, length))
 
 
+def _band_pass(p: Problem, b: View, has_c: bool, out: View, band: Band) -> Pass:
+    if b.layout is None or b.layout.axis is None:
+        raise ValueError(f"{band} needs a packed weight that is stored transposed")
+    p, splits, length = _split(p, band.splits, band.down)
+    (m, n), reader = p.shape[2:], packed_reader(b.layout, b.phase, band.run)
+    kernel = band_kernel(replace(band, splits=1), reader, has_c and splits == 1, _whole_vectors(p, out, splits))
+    return Pass(kernel, (-(-n // (band.across * reader.run)), splits, -(-m // band.rows)), _params(p, length))
+
+
 @lru_cache(1024)
-def _plan(target: Device, tiles: Tiles | None, *views: tuple) -> Plan | None:
+def _plan(target: Device, tiles: Tiles | Band | None, *views: tuple) -> Plan | None:
     "None if the product must be cut up first. Views come as plain tuples, which cost less to make."
     out, a, b, *rest = (View(*view) for view in views)
     c = rest[0] if rest else None
@@ -131,6 +145,8 @@ def _plan(target: Device, tiles: Tiles | None, *views: tuple) -> Plan | None:
     m, n = p.shape[2:]
     if p.k == 0 or (tiles is None and b.layout is None and (min(m, n) == 1 or m * n <= 100)):
         multiply = _direct_pass(p, c is not None)
+    elif isinstance(tiles, Band):
+        multiply = _band_pass(p, b, c is not None, out, tiles)
     else:
         multiply = _tiled_pass(p, a, b, c is not None, out, tiles)
     splits, count = multiply.grid[1], math.prod(p.shape)
@@ -153,7 +169,7 @@ def multiply_into(
     c: Tensor | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
-    tiles: Tiles | None = None,
+    tiles: Tiles | Band | None = None,
 ) -> None:
     "Fill `out`, which is not empty and has contiguous rows, with `alpha * a @ b + beta * c`. Operands broadcast."
     views: list[tuple] = []
@@ -185,7 +201,7 @@ def multiply_into(
 
 
 def _multiply_halves(
-    out: Tensor, a: Tensor, b: Matrix, c: Tensor | None, alpha: float, beta: float, tiles: Tiles | None
+    out: Tensor, a: Tensor, b: Matrix, c: Tensor | None, alpha: float, beta: float, tiles: Tiles | Band | None
 ) -> None:
     *batch, m, n = out.shape
     k, batch_axes = a.shape[-1], [f"batch {i}" for i in range(len(batch))]

@@ -9,7 +9,8 @@ __all__ = ['slab_rows', 'fits', 'strip_linear']
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .strips import Strip, Variant, access_of, strip_kernel
+from .pieces import Pieces, has_scaled_rows
+from .strips import Strip, Variant, strip_kernel
 from ..runner import Kernel
 from ..runtime import Device, device
 from ..sections import GRAIN, Blocking, Section, section
@@ -18,8 +19,8 @@ from ...quant.layout import Layout
 
 # %% ../../../nbs/gpu/kernels/41_slabs.ipynb #4f345319
 def slab_rows(layout: Layout, target: Device) -> int:
-    "How many stored rows of a 2-D weight one dispatch can take."
-    length = layout.stored_shape[1]
+    "How many rows of a 2-D weight one dispatch can take."
+    length = layout.shape[1]
     counts = {"codes": length, "scales": -(-length // layout.block), "offsets": -(-length // layout.block)}
     room = {part: min(target.max_binding * 8 // bits, 2**31) - GRAIN for part, (_, bits) in layout.fields.items()}
     rows = min(room[part] // count for part, count in counts.items() if part in room)
@@ -32,7 +33,7 @@ def slab_rows(layout: Layout, target: Device) -> int:
 
 # %% ../../../nbs/gpu/kernels/41_slabs.ipynb #58c64e0d
 def _shuffle(strip: Strip, target: Device) -> int:
-    return min(strip.near, target.subgroup_size or 1, 8)
+    return min(strip.near, 4) if "subgroup" in target.features else 1
 
 
 def fits(strip: Strip, layout: Layout, target: Device) -> bool:
@@ -40,51 +41,47 @@ def fits(strip: Strip, layout: Layout, target: Device) -> bool:
     threads = min(target.limits[f"max-compute-{limit}"] for limit in ("invocations-per-workgroup", "workgroup-size-x"))
     terms, _, stride = strip.partial_shape(_shuffle(strip, target))
     memory = 16 * (strip.tile_size + 1) + 4 * terms * stride + 1024  # the last is for the loader's table
-    loops = layout.shape[1] // (strip.lanes * strip.run) + strip.rows * strip.columns * (terms + 2) + 256
+    pieces = Pieces.of(layout, strip.run).count(layout.shape[1])
+    again = pieces * strip.run // 4 if strip.rows == 1 else 0  # for a sum that overflows
+    loops = pieces // strip.lanes + strip.rows * strip.columns * (terms + 2 + again) + 256
     has_room = strip.threads <= threads and memory <= target.limits["max-compute-workgroup-storage-size"]
-    return has_room and loops < target.loop_limit
+    return has_scaled_rows(layout) and has_room and loops < target.loop_limit
 
 # %% ../../../nbs/gpu/kernels/41_slabs.ipynb #9c318417
 class _Slab(NamedTuple):
-    kernel: Kernel
     section: Section
     first_n: int
-    first_k: int
-    takes_bias: bool
     groups: int
     params: tuple[int, ...]
 
 
 @lru_cache(maxsize=1024)
-def _plan(target: Device, layout: Layout, strip: Strip, has_bias: bool) -> list[_Slab]:
+def _plan(target: Device, layout: Layout, strip: Strip, has_bias: bool) -> tuple[Kernel, list[_Slab]]:
+    step, (n, k) = slab_rows(layout, target), layout.shape
     if not fits(strip, layout, target):
-        raise ValueError(f"{strip} cannot multiply by a {layout.shape} weight on {target.name}")
-    (rows, length), step, transposed = layout.stored_shape, slab_rows(layout, target), layout.axis is not None
-    blocking, access = Blocking.of(layout, strip.run), access_of(layout, strip.run)
-    slabs = []
-    for first in range(0, rows, step):
-        count, skipped = min(step, rows - first), first * length % GRAIN
-        part = section(layout, first * length - skipped, (first + count) * length)
-        first_n, first_k, n, k = (0, first, length, count) if transposed else (first, 0, count, length)
-        addend: Any = "out" if first_k else "bias" if has_bias else "nothing"
-        kernel = strip_kernel(Variant(strip, layout.format, blocking, access, addend, _shuffle(strip, target)))
-        params = (*layout.shape[::-1], n, k, skipped, *((1, length) if transposed else (length, 1)), *part.params)
-        slabs.append(_Slab(kernel, part, first_n, first_k, addend == "bias", -(-n // strip.width), params))
-    return slabs
+        raise ValueError(f"{strip} cannot multiply by this {layout.shape} weight on {target.name}")
+    pieces, slabs = Pieces.of(layout, strip.run), []
+    for first in range(0, n, step):
+        count, skipped = min(step, n - first), first * k % GRAIN
+        part = section(layout, first * k - skipped, (first + count) * k)
+        params = (n, count, k, pieces.count(k), skipped, *part.params)
+        slabs.append(_Slab(part, first, -(-count // strip.width), params))
+    variant = Variant(strip, layout.format, Blocking.of(layout, strip.run), pieces, has_bias, _shuffle(strip, target))
+    return strip_kernel(variant), slabs
 
 
 def strip_linear(x: Tensor, w: PackedTensor, bias: Tensor | None, strip: Strip) -> Tensor:
     "`x @ w.T + bias` for operands that are not empty: an `(M, K)` matrix, an `(N, K)` weight and `N` values or None."
     target, parts, (m, k), n = device(), w.parts, x.shape, w.shape[0]
-    slabs = _plan(target, w.layout, strip, bias is not None)
+    kernel, slabs = _plan(target, w.layout, strip, bias is not None)
     x, out = x.dense(), Tensor.empty((m, n))
-    bias_binding, bias_start = (None, 0) if bias is None else bias.dense().window()
+    *bias_binding, bias_start = (0,) if bias is None else bias.dense().window()
     batch = target.max_binding // (4 * max(k, n))
     batches = [(x, out)] if m <= batch else [(x[i : i + batch], out[i : i + batch]) for i in range(0, m, batch)]
     for x_rows, out_rows in batches:
         (x_binding, x_start), (out_binding, out_start), rows = x_rows.window(), out_rows.window(), x_rows.shape[0]
         for slab in slabs:
-            reads: list[Any] = [x_binding, *slab.section.bind(w.layout, parts), *[bias_binding] * slab.takes_bias]
-            starts = (x_start + slab.first_k, bias_start + slab.first_n, out_start + slab.first_n)
-            slab.kernel((-(-rows // strip.rows), slab.groups), (*reads, out_binding), (*starts, rows, *slab.params))
+            arrays: list[Any] = [x_binding, *slab.section.bind(w.layout, parts), *bias_binding, out_binding]
+            starts = (x_start, bias_start + slab.first_n, out_start + slab.first_n)
+            kernel((-(-rows // strip.rows), slab.groups), arrays, (*starts, rows, *slab.params))
     return out

@@ -19,8 +19,10 @@ import numpy as np
 
 from ...core.atomic import replacing
 from ...core.format import whole_number
+from .bands import Band
 from .choice import Choice, candidates, tuned, tuning_key
 from .linear import linear, packed_weight
+from .slabs import fits
 from .strips import Strip
 from .tiles import Tiles
 from ..runtime import device
@@ -59,7 +61,7 @@ def sweep(weights: list[PackedTensor], m: int) -> dict[Choice, float]:
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 # %% ../../../nbs/gpu/kernels/44_tuning.ipynb #7da93bce
-_FAMILIES = {"Strip": Strip, "Tiles": Tiles}
+_FAMILIES: dict[str, type[Choice]] = {"Strip": Strip, "Band": Band, "Tiles": Tiles}
 
 
 def _read(path: Path) -> dict[str, dict[Choice, float]]:
@@ -80,6 +82,11 @@ def _write(path: Path, results: dict[str, dict[Choice, float]]) -> None:
         partial_file.write_text(json.dumps({"float_lab_tuning": plain}))
 
 
+def _usable(times: dict[Choice, float], w: PackedTensor) -> bool:
+    "A file from another release may name strips that no longer take this weight."
+    return bool(times) and all(fits(kernel, w.layout, device()) for kernel in times if isinstance(kernel, Strip))
+
+
 def tune(
     w: Any,  # a weight, as for `linear`
     rows: int | Iterable[int] = (1, 4, 16, 64, 512),  # the numbers of rows of `x` to tune for
@@ -92,7 +99,7 @@ def tune(
         raise ValueError(f"there is nothing to time for a {w.shape} weight and {counts} rows")
     results = _read(path) if path else {}
     keys = {m: tuning_key(device(), w.layout, m) for m in counts}
-    if missing := [m for m, key in keys.items() if not results.get(key)]:
+    if missing := [m for m, key in keys.items() if not _usable(results.get(key, {}), w)]:
         weights = copies(w)
         results |= {keys[m]: sweep(weights, m) for m in missing}
         if path:
