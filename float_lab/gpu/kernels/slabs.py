@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .pieces import Pieces, has_scaled_rows
-from .strips import Strip, Variant, strip_kernel
+from .strips import Strip, Variant, scales_sums, strip_kernel
 from ..runner import Kernel
 from ..runtime import Device, device
 from ..sections import GRAIN, Blocking, Section, section
@@ -42,7 +42,7 @@ def fits(strip: Strip, layout: Layout, target: Device) -> bool:
     terms, _, stride = strip.partial_shape(_shuffle(strip, target))
     memory = 16 * (strip.tile_size + 1) + 4 * terms * stride + 1024  # the last is for the loader's table
     pieces = Pieces.of(layout, strip.run).count(layout.shape[1])
-    again = pieces * strip.run // 4 if strip.rows == 1 else 0  # for a sum that overflows
+    again = pieces * strip.run // 4 if scales_sums(strip, layout.format) else 0  # for a sum that overflows
     loops = pieces // strip.lanes + strip.rows * strip.columns * (terms + 2 + again) + 256
     has_room = strip.threads <= threads and memory <= target.limits["max-compute-workgroup-storage-size"]
     return has_scaled_rows(layout) and has_room and loops < target.loop_limit
