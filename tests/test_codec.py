@@ -10,6 +10,7 @@ import torch
 from references import GFLOAT_MODES, assert_same_values, boundaries, gfloat_decode, gfloat_round, sample_codes
 
 import float_lab as fl
+from float_lab.core.packing import pack, unpack
 from float_lab.formats.names import FORMATS, format_dtype
 
 NAMED = [
@@ -268,3 +269,16 @@ def test_raw_bytes_are_little_endian_codes(kind):
         fl.decode(kind(b"abc"), "bf16")
     with pytest.raises(TypeError, match="4-bit codes are packed"):
         fl.decode(kind(b"\x01"), "e2m1")
+
+
+@pytest.mark.parametrize("bits", range(1, 33))
+def test_packing_agrees_with_numpys_bits(bits):
+    for count in (0, 1, 7, 64, 203, 4096, 8195, *[2**21 + 9] * (bits == 3)):
+        codes = np.random.default_rng(count).integers(0, 2**bits, count)
+        expected = np.packbits(codes[:, None] >> np.arange(bits) & 1, bitorder="little")
+        room = np.full(expected.size + 16, 0xAA, np.uint8)
+        assert np.array_equal(pack(codes, bits, room[:-16]), expected) and (room[-16:] == 0xAA).all()
+        assert np.array_equal(unpack(expected, bits, count), codes)
+        assert np.array_equal(unpack(expected, bits, count - count // 3, start=count // 3), codes[count // 3 :])
+    with pytest.raises(ValueError, match="do not fit"):
+        pack(codes, bits, room[:-17])

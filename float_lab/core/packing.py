@@ -131,6 +131,8 @@ def pack(codes: Any, bits: int, out: np.ndarray | None = None) -> np.ndarray:
     if out is None and bits == 8 * codes.itemsize:
         return codes if bits == 8 else codes.view(np.uint8)
     data = np.empty((codes.size * bits + 7) // 8, np.uint8) if out is None else out
+    if 8 * data.size < codes.size * bits:
+        raise ValueError(f"{codes.size:,} codes of {bits} bits do not fit in {data.size:,} bytes")
     if codes.size <= _SPAN:
         pack_loop(codes, bits, data)
     else:

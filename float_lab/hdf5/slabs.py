@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 
 from ..core.arrays import real_array
+from ..quant.extremes import Extremes, needs_extremes
 from ..quant.layout import Layout
 from ..quant.lazy import SLAB
 from ..quant.quantizing import layout_for
-from ..quant.stream import Extremes, SlabQuantizer, needs_extremes
+from ..quant.stream import SlabQuantizer
 
 # %% ../../nbs/hdf5/15_slabs.ipynb #119a87ce
 class SlabWriter:

@@ -16,10 +16,11 @@ from ..core.packing import pack_loop
 from ..core.rounding import INFINITE, NONZERO_IN, NOT_A_NUMBER, OVERFLOW, Rounder
 from ..core.threads import map_spans
 from ..core.values import decode_codes
+from .blocks import largest_finite
 from .checks import QuantizeError, first_flagged, refusal, refused_flags
 from .decoding import decode_blocks
 from .elements import encode_blocks
-from .extremes import NO_BLOCKS, Extremes, narrow, narrower, needs_extremes
+from .extremes import LONG_BLOCK, NO_BLOCKS, Extremes, narrow, narrower, needs_extremes
 from .inputs import LEAST_SPAN, Read, span_for
 from .layout import Layout
 from .metrics import ErrorStats
@@ -42,13 +43,16 @@ class Encoder:
 
     def prepared(self, seed: int | None, extremes: Extremes | None) -> "Encoder":
         "The encoder for one tensor, which is a copy if it has a seed or a first pass."
-        if self.rounder.key is None:
-            return self
-        return self._with(rounder=Rounder(self.rounder.format, "stochastic", self.rounder.saturate, seed))
+        return self._seeded(seed)
 
     def after_reading(self, read: Read, seed: int | None) -> "Encoder":
         "`prepared`, with the first pass over `read` if the layout takes one."
         return self.prepared(seed, Extremes(self.layout).scan(read, self.layout.size) if self.two_passes else None)
+
+    def _seeded(self, seed: int | None) -> Any:
+        if self.rounder.key is None:
+            return self
+        return self._with(rounder=Rounder(self.rounder.format, "stochastic", self.rounder.saturate, seed))
 
     def _with(self, **changes: Any) -> Any:
         twin = object.__new__(type(self))  # `copy.copy` takes as long as a small tensor does
@@ -68,11 +72,12 @@ class Encoder:
     ) -> tuple[int, Parts, np.ndarray]:
         "Fill `data` with packed codes and `back` with their values. Returns flags, other parts and the input."
         values, f = read(start, stop), self.rounder.format
-        in_place = self.whole_words and data is not None
-        codes = data.view(f.code_dtype) if in_place else np.empty(values.size, f.code_dtype)  # type: ignore[union-attr]
-        flags = self.encode(values, start, codes)
-        if data is not None and not in_place:
-            pack_loop(codes, f.bits, data)
+        if data is not None and self.whole_words:
+            flags = self.encode(values, start, codes := data.view(f.code_dtype))
+        else:
+            flags = self.encode(values, start, codes := np.empty(values.size, f.code_dtype))
+            if data is not None:
+                pack_loop(codes, f.bits, data)
         if back is not None:
             decode_codes(codes, f, back)
         return flags, {}, values
@@ -105,19 +110,17 @@ class Encoder:
 
         def work(a: int, b: int) -> tuple[int, Parts, ErrorStats | None]:
             back = None if stats is None else np.empty(b - a, self.layout.value_dtype)
-            flags, shared, values = self.fill(
-                read, start + a, start + b, data[a * bits // 8 : (b * bits + 7) // 8], back
-            )
+            out = data[a * bits // 8 : (b * bits + 7) // 8]
+            flags, shared, values = self.fill(read, start + a, start + b, out, back)
             return flags, shared, None if back is None else ErrorStats.of(values, back, self.layout.format)
 
         flags, found = 0, map_spans(work, size, span_for(size))
-        for more, _, error in found:
-            flags |= more
+        for met, _, error in found:
+            flags |= met
             if stats and error:
                 stats += error
-        return flags, {"codes": data} | {
-            part: np.concatenate([span[1][part] for span in found]) for part in found[0][1]
-        }
+        shared = {part: np.concatenate([more[part] for _, more, _ in found]) for part in found[0][1]}
+        return flags, {"codes": data, **shared}
 
 # %% ../../nbs/quant/15_encoding.ipynb #e8f479c3
 @lru_cache(maxsize=256)
@@ -144,22 +147,27 @@ class BlockEncoder(Encoder):
             self.doubts |= NEAR_LIMIT | OVERFLOW * (not saturate and not scheme.tensor_scale)
 
     def prepared(self, seed: int | None, extremes: Extremes | None) -> Encoder:
-        seeded, layout = Encoder.prepared(self, seed, extremes), self.layout
+        seeded, layout = self._seeded(seed), self.layout
         if not self.two_passes:
             return seeded
-        if (
-            extremes is None
-            or extremes.seen < layout.size
-            or not (extremes.layout is layout or extremes.layout == layout)
-        ):
+        if extremes is None or extremes.seen < layout.size or extremes.layout != layout:
             raise ValueError(
                 f"{self.scheme} takes two passes: push every value to an Extremes, then pass it as extremes="
             )
+        return seeded._knowing(extremes.peak, extremes.blocks)
+
+    def after_reading(self, read: Read, seed: int | None) -> Encoder:
+        size = self.layout.size
+        if self.two_passes and max(size, self.layout.block) <= LONG_BLOCK and size:  # too small to need an `Extremes`
+            return self._seeded(seed)._knowing(largest_finite(narrow(read(0, size), self.scheme)[0]), NO_BLOCKS)
+        return super().after_reading(read, seed)
+
+    def _knowing(self, peak: float, known: np.ndarray) -> Encoder:
         if not self.scheme.tensor_scale:
-            return seeded._with(known=extremes.blocks)
+            return self._with(known=known)
         code = np.empty(4, np.uint8)
-        scale = tensor_scale_for(self.geometry[0], extremes.peak, code)
-        return seeded._with(known=extremes.blocks, tensor_scale=scale, last_parts={"tensor_scale": code})
+        scale = tensor_scale_for(self.geometry[0], peak, code)
+        return self._with(known=known, tensor_scale=scale, last_parts={"tensor_scale": code})
 
     def fill(
         self, read: Read, start: int, stop: int, data: np.ndarray | None, back: np.ndarray | None
@@ -214,7 +222,8 @@ class BlockEncoder(Encoder):
         if nan_code is not None:
             if not self.strict:
                 return
-            starts = (self.layout.start_of(np.arange(first, first + scales.size)) - origin).clip(0)  # type: ignore
+            blocks: Any = np.arange(first, first + scales.size)
+            starts = np.maximum(self.layout.start_of(blocks) - origin, 0)
             mixed = (scales == nan_code) & ~np.logical_and.reduceat(np.isnan(values), starts)
             if not mixed.any():
                 return

@@ -28,11 +28,13 @@ AMAX, FLOOR, CEIL, SYMMETRIC, ZERO_POINT, FLOAT_ZERO, MINIMUM = range(len(RULES)
 def scheme_fields(scheme: Scheme) -> np.ndarray:
     "An array of one record, with what the loops need to know about `scheme`."
     element, scale, rule = scheme.element, scheme.scale, RULES.index(scheme.rule)
-    whole: dict[str, Any] = {
-        "rule": rule,
+    widths = {
         "bits": element.bits,
         "scale_bits": scale.bits,
         "offset_lane": scheme.offset_bits and max(scheme.offset_bits, 8),  # the loops take offsets unpacked
+    }
+    whole: dict[str, Any] = {
+        "rule": rule,
         "is_integer": not isinstance(element, Format),
         "lowest": 0 if isinstance(element, Format) else element.min_int,
         "emax": element.emax,
@@ -49,8 +51,8 @@ def scheme_fields(scheme: Scheme) -> np.ndarray:
         "least_scale": scale.smallest_subnormal,
         "top_scale": scale.max,
     }
-    found = {name: np.array(x).astype(np.int32) for name, x in whole.items()}
-    found |= {name: np.array(x, np.float32) for name, x in real.items()}
+    kinds = ((widths, np.int64), (whole, np.int32), (real, np.float32))
+    found = {name: np.array(x).astype(kind) for group, kind in kinds for name, x in group.items()}
     return np.array([(*found.values(),)], np.dtype([(name, x.dtype, x.shape) for name, x in found.items()], align=True))
 
 # %% ../../nbs/quant/10_scales.ipynb #8b77d271

@@ -1,7 +1,10 @@
 """The CPU codec beside NumPy, ml_dtypes, torch, gfloat and gguf."""
 
+import os
 import subprocess
 import sys
+import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +14,7 @@ import ml_dtypes
 import numpy as np
 import torch
 from harness import report, save, seconds, wanted
+from matplotlib.figure import Figure
 
 import float_lab as fl
 from float_lab.formats.names import format_dtype
@@ -25,6 +29,7 @@ sample = x[: SAMPLE // 4096]
 PLAIN = [f for f in fl.list_formats() if isinstance(f, fl.Format) and f.name != "fp32"]
 SCHEMES = [f for f in fl.list_formats() if isinstance(f, fl.Scheme)]
 TORCH = {"fp16": torch.float16, "bf16": torch.bfloat16, "e4m3fn": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+MADE_UP = ["int4_block24", "e3m4_block16", "uint3:bf16:64:float_zero", "e5m10:e8m0:5:ceil"]
 GGUF = {name: gguf.GGMLQuantizationType[name.upper()] for name in ("q4_0", "q4_1", "q8_0", "mxfp4")}
 
 
@@ -119,7 +124,28 @@ def inputs():
         peer = {"ml_dtypes": seconds(partial(values.astype, ml_dtypes.float8_e4m3fn), 0, 1)}
         row("other inputs", f"encode e4m3fn, {case}", partial(fl.encode, values, "e4m3fn"), peer, values.size, target=2)
         row("other inputs", f"quantize mxfp4, {case}", partial(fl.quantize, values, "mxfp4"), peer, values.size)
-    row("other inputs", "compare, 10 formats", partial(fl.compare, x), {}, 10 * N)
+    peer = {"ml_dtypes": seconds(partial(x.astype, ml_dtypes.float8_e4m3fn), 0, 1)}
+    cases = {name: partial(fl.quantize, x, name) for name in MADE_UP}
+    cases |= {f"nvfp4, {mode}": partial(fl.quantize, x, "nvfp4", mode) for mode in ("up", "odd", "stochastic")}
+    cases["mxfp4, axis=0"] = partial(fl.quantize, x, "mxfp4", axis=0)
+    for case, call in cases.items():
+        row("other inputs", f"quantize {case}", call, peer)
+
+
+def tools():
+    def by_hand():
+        error = x.astype(ml_dtypes.bfloat16).astype(np.float32) - x
+        return np.linalg.norm(error) / np.linalg.norm(x), np.abs(error).max()
+
+    def histogram():
+        fl.plot_histogram(x, "e4m3fn", ax=Figure().subplots())
+
+    assert np.isclose(fl.compare(x, "bf16")[0].stats.relative_rms, by_hand()[0], rtol=0.01)
+    row("tools", "compare, bf16", partial(fl.compare, x, "bf16"), {"NumPy and ml_dtypes": seconds(by_hand, 0, 1)})
+    row("tools", "compare, 10 formats", partial(fl.compare, x), {}, 10 * N)
+    with np.errstate(divide="ignore"):
+        peer = {"NumPy": slow_peer(lambda: np.histogram(np.log2(np.abs(sample)), 100, (-30, 3)))}
+    row("tools", "plot_histogram", histogram, peer)
 
 
 def small():
@@ -128,21 +154,29 @@ def small():
         "encode e4m3fn": partial(fl.encode, few, "e4m3fn"),
         "decode e4m3fn": partial(fl.decode, fl.encode(few, "e4m3fn"), "e4m3fn"),
         "round_to bf16": partial(fl.round_to, few, "bf16"),
+        "round_to mxfp4": partial(fl.round_to, few, "mxfp4"),
     }
-    for name in ("bf16", "tf32", "mxfp4", "int4"):
+    for name in ("bf16", "tf32", "mxfp4", "nvfp4", "int4", "int4_asym"):
         calls[f"quantize {name}"] = partial(fl.quantize, few, name)
         calls[f"dequantize {name}"] = fl.quantize(few, name).dequantize
     for case, call in calls.items():
         report("100 values", case, seconds(call, 0.1), {"10 us": 10e-6}, target=1)
-    for case, code, limit in [
-        ("import", "import float_lab", 0.2),
-        ("first encode", "import float_lab as fl; fl.encode(1.0, 'bf16')", None),
-    ]:
-        ours = seconds(partial(subprocess.run, [sys.executable, "-c", code], check=True))
-        report("start-up", case, ours, {f"{limit} s": limit} if limit else {}, target=limit and 1)
 
 
-for group in (casts, custom, blocks, inputs, small):
+def start_up():
+    def python(code, **env):
+        subprocess.run([sys.executable, "-c", f"import float_lab as fl; {code}"], check=True, env=os.environ | env)
+
+    report("start-up", "import", seconds(partial(python, "")), {"0.2 s": 0.2}, target=1)
+    for case, code in {"first encode": "fl.encode(1.0, 'bf16')", "first scheme": "fl.quantize(1.0, 'mxfp4')"}.items():
+        with tempfile.TemporaryDirectory() as cache:
+            start = time.perf_counter()
+            python(code, NUMBA_CACHE_DIR=cache)
+            report("start-up", f"{case}, nothing compiled yet", time.perf_counter() - start, {})
+            report("start-up", case, seconds(partial(python, code, NUMBA_CACHE_DIR=cache)), {})
+
+
+for group in (casts, custom, blocks, inputs, tools, small, start_up):
     if wanted(group.__name__):
         group()
 save("cpu")
