@@ -81,11 +81,11 @@ def pack_loop(codes: Any, bits: int, out: Any) -> None:
             for i in range(end // 8 + 1):
                 poke(joined, 4 * i, np.uint32(peek(room, 8 * i, np.uint64)))
         else:
-            at, filled, before = 0, 0, uint64(0)
+            before = uint64(0)
             for i in range(end // 8 + 2):
-                word = peek(room, 8 * i, np.uint64)
-                poke(joined, at, word << uint64(filled) | before >> uint64(width - filled))
-                at, filled, before = at + (filled + width >> 3), filled + width & 7, word
+                word, filled = peek(room, 8 * i, np.uint64), i * width & 7
+                poke(joined, i * width >> 3, word << uint64(filled) | before >> uint64(width - filled))
+                before = word
         for i in range((run.size * bits + 7) // 8):
             target[i] = joined[i]
 

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..core.threads import jit
-from ..core.words import address, pun
+from ..core.words import address, inlined, pun
 
 # %% ../../nbs/quant/09_blocks.ipynb #da8b32cc
 @jit
@@ -33,8 +33,15 @@ def block_edges(start: int, stop: int, row_length: int, block: int, edges: Any) 
     return row * per_row + j, count
 
 # %% ../../nbs/quant/09_blocks.ipynb #d3e76b97
+def _copies(builder: Any, x: Any, width: int) -> Any:
+    vector = ir.VectorType(x.type, width)(ir.Undefined)
+    for lane in range(width):
+        vector = builder.insert_element(vector, x, ir.IntType(32)(lane))
+    return vector
+
+
 def _extremes_by(width: int) -> Any:
-    "An intrinsic that gives the lowest and highest of `values[begin:end]`, which are `width` or more."
+    "An intrinsic that gives the lowest and highest of `values[begin:end] & mask`, which are `width` or more."
     word, pair = ir.IntType(32), types.UniTuple(types.float32, 2)
     vector = ir.VectorType(word, width)
 
@@ -42,13 +49,12 @@ def _extremes_by(width: int) -> Any:
         return builder.xor(bits, builder.lshr(builder.ashr(bits, bits.type(31)), bits.type(1)))
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values, begin, end = args
+        values, begin, end, mask = args
         last, ends = builder.sub(end, end.type(width)), []
 
         def keys(at: Any) -> Any:
-            return in_order(
-                builder, builder.load(address(context, builder, signature.args[0], values, at, vector), align=1)
-            )
+            bits = builder.load(address(context, builder, signature.args[0], values, at, vector), align=1)
+            return in_order(builder, builder.and_(bits, _copies(builder, mask, width)))
 
         low, high = (cgutils.alloca_once_value(builder, keys(last)) for _ in range(2))
         with cgutils.for_range_slice(builder, begin, last, end.type(width)) as (at, _):
@@ -61,18 +67,33 @@ def _extremes_by(width: int) -> Any:
             ends.append(builder.bitcast(in_order(builder, key), ir.FloatType()))
         return context.make_tuple(builder, pair, ends)
 
-    return intrinsic(lambda typing, values, begin, end: (pair(values, types.intp, types.intp), build))
+    return intrinsic(
+        lambda typing, values, begin, end, mask: (pair(values, types.intp, types.intp, types.int32), build)
+    )
 
 
-_by_vectors, _by_values = _extremes_by(16), _extremes_by(1)
+_by_16, _by_4, _by_1 = map(_extremes_by, (16, 4, 1))
+
+
+@inlined
+def _extremes(values: Any, begin: int, end: int, mask: Any) -> Any:
+    if end - begin >= 16:
+        return _by_16(values, begin, end, mask)
+    return _by_4(values, begin, end, mask) if end - begin >= 4 else _by_1(values, begin, end, mask)
 
 
 @jit
-def block_extremes(values: Any, offset: int, edges: Any, low: Any, high: Any) -> None:
-    "The lowest and the highest float32 between each pair of edges, which count from `values[offset]`."
+def block_extremes(values: Any, offset: int, edges: Any, signed: bool, low: Any, high: Any) -> None:
+    """The lowest and the highest float32 between each pair of edges, which count from `values[offset]`.
+
+    Unless `signed`, both are the largest magnitude, which takes half the time.
+    """
     for b in range(edges.size - 1):
         begin, end = offset + edges[b], offset + edges[b + 1]
-        low[b], high[b] = _by_vectors(values, begin, end) if end - begin >= 16 else _by_values(values, begin, end)
+        if signed:
+            low[b], high[b] = _extremes(values, begin, end, np.int32(-1))
+        else:
+            low[b] = high[b] = _extremes(values, begin, end, np.int32(0x7FFFFFFF))[1]
 
 
 @jit
@@ -88,9 +109,7 @@ def largest_finite(values: Any) -> float:
 @intrinsic
 def _fill_16(typing: Any, out: Any, at: Any, x: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        copies = ir.VectorType(args[2].type, 16)(ir.Undefined)
-        for lane in range(16):
-            copies = builder.insert_element(copies, args[2], ir.IntType(32)(lane))
+        copies = _copies(builder, args[2], 16)
         builder.store(copies, address(context, builder, out, args[0], args[1], copies.type), align=1)
 
     return types.void(out, types.intp, x), build

@@ -15,7 +15,7 @@ from ..core.rounding import GAVE_UP, NONZERO_OUT, round_loop
 from ..core.threads import jit
 from ..core.words import TILE, inlined, scratch
 from .blocks import block_edges, block_extremes, spread
-from .scales import MINIMUM, choose_scales, read_scales
+from .scales import CEIL, MINIMUM, choose_scales, read_scales
 
 # %% ../../nbs/quant/14_elements.ipynb #e4bf7830
 @inlined
@@ -87,7 +87,8 @@ def encode_blocks(
         else:
             if handed_on:
                 low[0], high[0] = low[last], high[last]
-            block_extremes(values, at - origin, edges[handed_on : count + 1], low[handed_on:], high[handed_on:])
+            fresh, signed = edges[handed_on : count + 1], s.rule > CEIL
+            block_extremes(values, at - origin, fresh, signed, low[handed_on:], high[handed_on:])
 
         flags |= choose_scales(fields, low[:count], high, times, codes, offset_codes)
         pack_loop(codes[:count], s.scale_bits, scales[(first - base) * s.scale_bits // 8 :])

@@ -142,6 +142,7 @@ class BlockEncoder(Encoder):
         self.scheme, self.geometry = scheme, (scheme_fields(scheme), layout.row_length, layout.block)
         self.how = (uses_reciprocal(scheme, self.rounder.rounding), self.rounder.fields[4], self.rounder.special)
         self.tensor_scale, self.known = 1.0, NO_BLOCKS
+        self.whole = self._blocks_around(0, layout.size) if layout.size else (0, 0, 0, 0, False)
         self.doubts = NOT_A_NUMBER
         if strict:
             self.doubts |= NEAR_LIMIT | OVERFLOW * (not saturate and not scheme.tensor_scale)
@@ -172,28 +173,36 @@ class BlockEncoder(Encoder):
     def fill(
         self, read: Read, start: int, stop: int, data: np.ndarray | None, back: np.ndarray | None
     ) -> tuple[int, Parts, np.ndarray]:
-        layout, scheme, (first, end) = self.layout, self.scheme, self.layout.blocks_in(start, stop)
-        whole = (start, stop) if stop - start == layout.size else (layout.start_of(first), layout.start_of(end))
-        origin, limit = (start, stop) if self.known.size else whole
+        origin, limit, scale_bytes, offset_bytes, shares_first = (
+            self.whole if stop - start == self.layout.size else self._blocks_around(start, stop)
+        )
         values = wide = read(origin, limit)
         flags = 0
         if wide.itemsize > 4:
             values, flags = self._narrow(wide, origin)
 
         data = np.empty(((stop - start) * self.bits + 7) // 8, np.uint8) if data is None else data
-        offsets = scales = np.empty((end - first) * scheme.scale.bits // 8, np.uint8)
+        offsets = scales = np.empty(scale_bytes, np.uint8)
         shared = {"scales": scales}
-        if scheme.offset_bits:
-            offsets = shared["offsets"] = np.empty((end - first) * -(-scheme.offset_bits // 8), np.uint8)
+        if offset_bytes:
+            offsets = shared["offsets"] = np.empty(offset_bytes, np.uint8)
         stored = (start, data, scales, offsets, self.tensor_scale)
         flags |= encode_blocks(*self.geometry, *stored, stop, values, origin, self.known, *self.how, self.rounder.key)
         if flags & self.doubts:
             self._check(flags & self.doubts, values, origin, stop, stored)
         if back is not None:
             decode_blocks(*self.geometry, *stored, back)
-        if whole[0] < start:  # the first block belongs to the range before
-            shared = {part: fields[fields.size // (end - first) :] for part, fields in shared.items()}
+        if shares_first:  # that block belongs to the range before
+            widths = {"scales": self.scheme.scale.bits, "offsets": max(self.scheme.offset_bits, 8)}
+            shared = {part: fields[widths[part] // 8 :] for part, fields in shared.items()}
         return flags, shared, wide if wide.size == stop - start else wide[start - origin : stop - origin]
+
+    def _blocks_around(self, start: int, stop: int) -> tuple[int, int, int, int, bool]:
+        "The range to read, the bytes of its blocks' scales and offsets, and whether the first block began earlier."
+        layout, scheme, (first, end) = self.layout, self.scheme, self.layout.blocks_in(start, stop)
+        begin, count = layout.start_of(first), end - first
+        to_read = (start, stop) if layout.block > LONG_BLOCK else (begin, layout.start_of(end))
+        return *to_read, count * scheme.scale.bits // 8, count * -(-scheme.offset_bits // 8), begin < start
 
     def _narrow(self, wide: np.ndarray, origin: int) -> tuple[np.ndarray, int]:
         values, flags = narrow(wide, self.scheme)

@@ -78,7 +78,7 @@ class Extremes:
             first, end = layout.blocks_in(start + a, start + b)
             edges, found = np.empty(end - first + 1, np.int64), np.empty((2, end - first), np.float32)
             block_edges(start + a, start + b, layout.row_length, layout.block, edges)
-            block_extremes(values, 0, edges.clip(0, b - a), *found)
+            block_extremes(values, 0, edges.clip(0, b - a), True, *found)
             return largest_finite(found.ravel() if np.isfinite(found).all() else values), first, found
 
         for peak, first, found in map_spans(work, count, span_for(count)):
