@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from ..hdf5.nodes import naming_errors
 
 from ..core.format import Format
 from ..files.flat import FlatArray
@@ -23,6 +22,7 @@ from .pool import Buffer
 from .repacking import upload_extents
 from .tensors import PackedTensor, Tensor, tensor
 from .transfer import download, upload, upload_with
+from ..hdf5.nodes import naming_errors
 from ..hdf5.tensors import ExternalArray, Hdf5Array
 from ..quant.layout import Layout
 from ..quant.lazy import LazyArray, check_claims

@@ -53,7 +53,8 @@ class Hdf5Reader(Mapping[str, Hdf5Array]):
     @property
     def user_block(self) -> bytes:
         "What another program keeps at the start of the file, where HDF5 leaves room for that."
-        return os.pread(self.file.id.get_vfd_handle(), self.file.userblock_size, 0)
+        size = self.file.userblock_size
+        return os.pread(self.file.id.get_vfd_handle(), size, 0) if size else b""
 
     @cached_property
     def nodes(self) -> dict[str, Found]:
