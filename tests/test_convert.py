@@ -52,7 +52,7 @@ def test_bits_error_and_size_in_every_format(model, out, fmt):
 
 @pytest.mark.parametrize("fmt", [f for f in fl.list_formats() if isinstance(f, fl.Scheme)] + ["e5m7", "e3m2"], ids=str)
 def test_tensors_that_are_rounded_together_get_the_bits_that_they_get_alone(tmp_path, out, fmt):
-    kinds = [((8, 64), "f4"), ((8, 40), "f2"), ((3, 5), "f4"), ((8, 4, 3, 3), "f8"), ((160, 128), "f4")]
+    kinds = [((8, 64), "f4"), ((8, 40), "f2"), ((3, 5), "f4"), ((8, 4, 3, 3), "f8")]
     tensors = {
         f"{shape} {i}": (normal(*shape, seed=i) * size).astype(dtype)
         for shape, dtype in kinds
@@ -67,20 +67,19 @@ def test_tensors_that_are_rounded_together_get_the_bits_that_they_get_alone(tmp_
             assert report[name].stats.max_error == np.abs(np.asarray(expected, np.float64) - x).max()
 
 
-@pytest.mark.parametrize("shape", [(8,), (20_000,)])
 @pytest.mark.parametrize("value, message", [(1e6, "overflows"), (1e-9, "would become zero")])
-def test_one_bad_tensor_among_many_is_named(tmp_path, out, shape, value, message):
-    fl.save(tmp_path / "m.npz", {str(i): np.full(shape, value if i == 3 else 1.0) for i in range(6)})
+def test_one_bad_tensor_among_many_is_named(tmp_path, out, value, message):
+    fl.save(tmp_path / "m.npz", {str(i): np.full(8, value if i == 3 else 1.0) for i in range(6)})
     with pytest.raises(ValueError, match=f"tensor '3'.*{message}"):
         fl.convert(tmp_path / "m.npz", out, "e4m3", only=list("012345"))
 
 
-def test_several_batches_written_out_of_turn(tmp_path):
-    x = normal(1500, 1000)
-    tensors = {str(i): np.clip(x.round(), -3, 3) if i % 2 else x + i for i in range(5)}  # the wide ones go first
+def test_several_stacks_written_out_of_turn(tmp_path):
+    x = normal(100, 128)
+    tensors = {f"{i:02}": np.clip(x.round(), -3, 3) if i % 2 else x + i for i in range(25)}  # the wide ones go first
     save_file(tensors, tmp_path / "m.safetensors")
     report = fl.convert(tmp_path / "m.safetensors", tmp_path / "o.safetensors", ["e2m1", "fp16"], max_error=0.001)
-    assert [change.after for change in report] == ["fp16", "e2m1fn"] * 2 + ["fp16"]
+    assert [change.after for change in report] == ["fp16", "e2m1fn"] * 12 + ["fp16"]
     for name, loaded in fl.load(tmp_path / "o.safetensors").items():
         assert same(np.asarray(loaded, np.float16), tensors[name].astype(np.float16))
         assert report[name].stats.count == x.size

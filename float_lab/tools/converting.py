@@ -9,7 +9,6 @@ __all__ = ['Plan', 'convert']
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from ..core.atomic import check_target
 from ..core.format import Format
 from ..files.flat import dtype_name, element_for, type_name
 from ..files.metadata import attrs_to_text
-from ..files.opening import File
+from ..files.opening import File, no_full_collections
 from ..files.saving import HDF5, SHARDS, FileType, check_options, file_type, save
 from ..hdf5.chunks import Filters
 from ..hdf5.coordinates import roles
@@ -65,7 +64,7 @@ def convert(
     how = Rounding(
         rounding, saturate, secrets.randbits(32) if seed is None and Rounding(rounding).is_stochastic else seed
     )
-    with File(source, follow_external) as file, progress_bar(progress) as stage:
+    with no_full_collections(), File(source, follow_external) as file, progress_bar(progress) as stage:
         check_target(target, overwrite)
         arrays = dict(file)
         plan: dict[str, Converted | str] = dict.fromkeys(arrays, "")
@@ -75,10 +74,10 @@ def convert(
         for name, step in planner.plan(arrays, only, keep):
             plan[name] = step
             tick(arrays[name].size)
-        with closing(Batches(step for step in plan.values() if isinstance(step, Converted))) as batches:
-            job = _Job(file, arrays, plan, planner, batches, stage("writing", total))
-            write = job.copy_structure if file.hdf5 is not None and output is HDF5 else job.save_tensors
-            names = write(target, overwrite, options)
+        batches = Batches(step for step in plan.values() if isinstance(step, Converted))
+        job = _Job(file, arrays, plan, planner, batches, stage("writing", total))
+        write = job.copy_structure if file.hdf5 is not None and output is HDF5 else job.save_tensors
+        names = write(target, overwrite, options)
         changes = {name: _change(file, arrays[name], plan[name], planner) for name in names}
     sizes = file.file_size, _size_of(target, output)
     return Conversion(file.path, target, *sizes, output is HDF5, bool(planner.roles), changes)
