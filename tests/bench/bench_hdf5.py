@@ -45,7 +45,10 @@ def h5py_write(tensors, name, **filters):
             if padded:
                 options |= {"chunks": (min(len(x), 64), *x.shape[1:]), "dcpl": h5py.h5p.create(h5py.h5p.DATASET_CREATE)}
                 options["dcpl"].set_filter(h5py.h5z.FILTER_NBIT, 0, ())
-            file.create_dataset(key, x.shape, kind, **options)[...] = x
+            if name == "fp32":
+                file.create_dataset(key, data=x, **options)
+            else:
+                file.create_dataset(key, x.shape, kind, **options)[...] = x
 
 
 def h5py_read(path):
@@ -114,16 +117,19 @@ def sizes():
 
 
 def tiny():
-    for count, names in {5000: ("fp32", "bf16", "tf32", "q4_0"), 50_000: ("bf16",)}.items():
-        tensors = {f"layer{i}": x for i, x in enumerate(rng.standard_normal((count, 128), np.float32))}
-        rate = dict(work=count, unit="tensors/s")
-        for name in names:
-            write = write_seconds(lambda name=name, tensors=tensors: our_write(tensors, name), ours, 1)
-            peer = write_seconds(lambda name=name, tensors=tensors: h5py_write(tensors, name), theirs, 1)
-            assert np.array_equal(our_read(ours)["layer4999"], fl.round_to(tensors["layer4999"], name))
-            report("hdf5 tiny", f"write {count:,} {name}", write, {"h5py": peer}, **rate)
-            peers = {"h5py": seconds(lambda: h5py_read(theirs), least=1)}
-            report("hdf5 tiny", f"read {count:,} {name}", seconds(lambda: our_read(ours), least=1), peers, **rate)
+    tensors = {f"layer{i}": x for i, x in enumerate(rng.standard_normal((5000, 128), np.float32))}
+    rate = dict(work=len(tensors), unit="tensors/s")
+    for name in ("fp32", "bf16", "tf32", "q4_0"):
+        write = write_seconds(lambda name=name: our_write(tensors, name), ours, 1)
+        peer = write_seconds(lambda name=name: h5py_write(tensors, name), theirs, 1)
+        assert np.array_equal(our_read(ours)["layer4999"], fl.round_to(tensors["layer4999"], name))
+        report("hdf5 tiny", f"write 5,000 {name}", write, {"h5py": peer}, **rate)
+        peers = {"h5py": seconds(lambda: h5py_read(theirs), least=1)}
+        report("hdf5 tiny", f"read 5,000 {name}", seconds(lambda: our_read(ours), least=1), peers, **rate)
+    many = {f"{name}.{i}": x for name, x in tensors.items() for i in range(10)}
+    rate = dict(work=len(many), unit="tensors/s")
+    report("hdf5 tiny", "write 50,000 bf16", write_seconds(lambda: our_write(many, "bf16"), ours, 1), {}, **rate)
+    report("hdf5 tiny", "read 50,000 bf16", seconds(lambda: our_read(ours), least=1), {}, **rate)
     h5py_save({f"layer{i}": np.ones(1 + i, np.float32) for i in range(2000)})
     peers = {"h5py": seconds(lambda: h5py_load(theirs))}
     report(
@@ -136,18 +142,27 @@ def tiny():
     )
 
 
+def slice_seconds(path, pick, expected):
+    """Our time and the peer's. They take turns, because HDF5 gives all openers of a file the first one's cache."""
+    times = []
+    for opener in (fl.open, h5py.File):
+        with opener(path) as file:
+            array = file["x"]
+            assert np.array_equal(pick(array), expected)
+            times.append(seconds(lambda array=array: pick(array), budget=0.1, least=1))
+    return times[0], {"h5py": times[1]}
+
+
 def slices():
     x = rng.standard_normal((4096, 2048), np.float32)
     cases = {"one row": 1000, "10 rows": np.s_[1000:1010], "a column": np.s_[:, 5], "100 scattered rows": np.s_[::41]}
     cases |= {"a 64 x 64 window": np.s_[500:564, 300:364], "every other column": np.s_[:512, ::2]}
     for name in ("fp32", "bf16", "tf32"):
         our_write({"x": x}, name, overwrite=True)
-        with fl.open(ours) as file, h5py.File(ours) as plain:
-            lazy, dataset = file["x"], plain["x"]
-            for case, key in cases.items():
-                assert np.array_equal(lazy[key], dataset[key])
-                times = [seconds(lambda a=a, key=key: a[key], budget=0.1, least=1) for a in (lazy, dataset)]
-                report("hdf5 slices", f"{case} of {name}", times[0], {"h5py": times[1]})
+        rounded = fl.round_to(x, name)
+        for case, key in cases.items():
+            times = slice_seconds(ours, lambda a, key=key: a[key], rounded[key])
+            report("hdf5 slices", f"{case} of {name}", *times)
 
 
 def filters():
@@ -161,9 +176,8 @@ def filters():
         assert np.array_equal(our_read(theirs)["x"], h5py_read(theirs)["x"])
         peers = {"h5py": seconds(lambda: h5py_read(theirs))}
         report("hdf5 filters", f"read h5py's {name} tiles", seconds(lambda: our_read(theirs)), peers, **rate)
-        with fl.open(theirs) as file, h5py.File(theirs) as plain:
-            times = [seconds(lambda a=a: [a[i] for i in range(256)], least=1) for a in (file["x"], plain["x"])]
-        report("hdf5 filters", f"256 rows of those {name} tiles, one by one", times[0], {"h5py": times[1]})
+        times = slice_seconds(theirs, lambda a: [a[i] for i in range(256)], our_read(theirs)["x"][:256])
+        report("hdf5 filters", f"256 rows of those {name} tiles, one by one", *times)
 
 
 def chunks():
@@ -251,7 +265,12 @@ def huge():
         done, peak = time.perf_counter(), tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         rate, size = dict(work=count * slab.size / 1e9, unit="G values/s"), f"{count * slab.nbytes / 1e9:.1f} GB"
-        report("hdf5 huge", f"write {size} as tf32 by slabs", written - start, {}, **rate)
+        ours.unlink()
+        data, begun = bytes(slab.size * 19 // 8), time.perf_counter()
+        with ours.open("wb") as file:
+            file.writelines([data] * count)
+        peers = {"writing as many bytes": time.perf_counter() - begun}
+        report("hdf5 huge", f"write {size} as tf32 by slabs", written - start, peers, **rate)
         report("hdf5 huge", f"read {size} of tf32 by slabs", done - written, {}, **rate)
         print(f"arrays peaked at {peak / 1e6:.0f} MB")
 
