@@ -358,3 +358,10 @@ def test_a_kept_encoder_carries_nothing_from_one_tensor_to_the_next():
         fl.quantize(x * np.float32(1e-9), "e5m2")
     twin = fl.Format(5, 2, name="twin")
     assert (fl.quantize(x, twin).format.name, fl.quantize(x, fl.get_format("e5m2")).format.name) == ("twin", "e5m2")
+
+
+@pytest.mark.parametrize("name", ["tf32", "nvfp4", "int4_asym"])
+def test_long_columns_give_the_bits_of_their_copy(name):
+    x = weights((30_011, 45)).T
+    ours, copied = (fl.quantize(values, name, "stochastic", seed=3) for values in (x, x.copy()))
+    assert all(np.array_equal(ours.parts[part], data) for part, data in copied.parts.items())

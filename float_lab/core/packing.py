@@ -105,11 +105,11 @@ def unpack_loop(data: Any, bits: int, codes: Any) -> None:
                 for i in range(words):
                     poke(room, 8 * i, uint64(peek(packed, 4 * i, np.uint32)))
             else:
-                at, skipped = 0, 0
-                for i in range(words):
-                    high = peek(packed, at + 1, np.uint64) << uint64(8 - skipped) if bits == 31 else uint64(0)
-                    poke(room, 8 * i, peek(packed, at, np.uint64) >> uint64(skipped) | high)
-                    at, skipped = at + (skipped + width >> 3), skipped + width & 7
+                for group in range((words + 3) // 4):
+                    for k in range(4):  # four words fill whole bytes, so every group has the same shifts
+                        at, skipped = group * (width // 2) + (k * width >> 3), k * width & 7
+                        high = peek(packed, at + 1, np.uint64) << uint64(8 - skipped) if bits == 31 else uint64(0)
+                        poke(room, 32 * group + 8 * k, peek(packed, at, np.uint64) >> uint64(skipped) | high)
             for i in range(words):
                 word = _open(peek(room, 8 * i, np.uint64), halves)
                 word = _open(_open(word, pairs), bytes_) if lane == 8 else _open(word, pairs) if lane == 16 else word

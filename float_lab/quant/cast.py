@@ -32,7 +32,7 @@ def encode(
     if _walk_transposed(x, f, encoder.rounder.rounding):
         return encode(x.T, f, rounding, saturate).T
     codes = np.empty(x.size, f.code_dtype)
-    map_spans(lambda a, b: encoder.encode(read(a, b), a, codes[a:b]), x.size, span_for(x.size))
+    map_spans(lambda a, b: encoder.encode(read(a, b), a, codes[a:b]), x.size, span_for(x.size, read))
     return encoder.layout.shaped(codes)
 
 
@@ -65,7 +65,7 @@ def round_to(
     if isinstance(f, Format) and _walk_transposed(x, f, encoder.rounder.rounding):
         return round_to(x.T, f, rounding, saturate).T
     out = np.empty(x.size, layout.value_dtype)
-    map_spans(lambda a, b: encoder.round_trip(read, a, b, out[a:b]), x.size, span_for(x.size))
+    map_spans(lambda a, b: encoder.round_trip(read, a, b, out[a:b]), x.size, span_for(x.size, read))
     return layout.shaped(out)
 
 

@@ -114,7 +114,7 @@ class Encoder:
             flags, shared, values = self.fill(read, start + a, start + b, out, back)
             return flags, shared, None if back is None else ErrorStats.of(values, back, self.layout.format)
 
-        flags, found = 0, map_spans(work, size, span_for(size))
+        flags, found = 0, map_spans(work, size, span_for(size, read))
         for met, _, error in found:
             flags |= met
             if stats and error:

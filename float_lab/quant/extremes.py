@@ -81,7 +81,7 @@ class Extremes:
             block_extremes(values, 0, edges.clip(0, b - a), True, *found)
             return largest_finite(found.ravel() if np.isfinite(found).all() else values), first, found
 
-        for peak, first, found in map_spans(work, count, span_for(count)):
+        for peak, first, found in map_spans(work, count, span_for(count, read)):
             self.peak = max(self.peak, peak)
             if found.size:
                 low, high = self.blocks[:, first : first + found.shape[1]]

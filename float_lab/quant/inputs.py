@@ -6,6 +6,7 @@
 __all__ = ['Read', 'LEAST_SPAN', 'widen', 'reader', 'span_for']
 
 # %% ../../nbs/quant/07_inputs.ipynb #7e3b8e80
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -33,8 +34,22 @@ def reader(x: np.ndarray, axis: int | None = None) -> Read:
     if axis is None and x.dtype in _READY and x.flags.c_contiguous:
         flat = x.ravel()
         return lambda start, stop: flat[start:stop]
-    stored = x if axis is None else np.moveaxis(x, axis, -1)
-    return lambda start, stop: widen(flat_range(stored, start, stop))
+    return _Copying(x if axis is None else np.moveaxis(x, axis, -1))
+
+
+class _Copying:
+    def __init__(self, x: np.ndarray):
+        self.x = x
+
+    def __call__(self, start: int, stop: int) -> np.ndarray:
+        return widen(flat_range(self.x, start, stop))
+
+    def least_span(self) -> int:
+        "Neighbours in memory may lie far apart in C order. A span should use whole cache lines of them."
+        x = self.x
+        axes = [axis for axis in range(x.ndim) if x.shape[axis] > 1 and x.strides[axis]]
+        nearest = min(axes, key=lambda axis: abs(x.strides[axis]), default=x.ndim)
+        return min(32 * math.prod(x.shape[nearest + 1 :]), 1 << 22)
 
 
 LEAST_SPAN = 1 << 17
@@ -44,7 +59,9 @@ LEAST_SPAN = 1 << 17
 np.empty(16 << 20, np.uint8)
 
 
-def span_for(size: int) -> int:
+def span_for(size: int, read: Read | None = None) -> int:
     "How many values a thread takes at a time: enough to hide Python's overhead, few enough to stay in the cache."
     # Sums of errors are taken span by span, so the thread count must have no say here.
-    return LEAST_SPAN if size <= 1 << 20 else min(1 << 19, size >> 15 << 12)
+    if size <= 1 << 20:
+        return LEAST_SPAN
+    return max(min(1 << 19, size >> 15 << 12), read.least_span() if isinstance(read, _Copying) else 0)
