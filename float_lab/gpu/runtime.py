@@ -56,6 +56,7 @@ class Device:
         self.arena = raw.create_buffer(size=ARENA + MAX_PARAMS, usage="UNIFORM|COPY_SRC|COPY_DST")
         self._commands: list[native.Dispatch | native.Copy] = []
         self._bytes, self._written = bytearray(), b""
+        self._stashed: dict[bytes, int] = {}
         self._submissions: deque[int] = deque(maxlen=AHEAD)
 
     def __repr__(self) -> str:
@@ -133,13 +134,16 @@ class Device:
             self.staging.clear()
             native.wait(self.wgpu)
 
-    def stash(self, data: bytes | memoryview) -> int:
+    def stash(self, data: bytes) -> int:
         "Where in the arena the next command will find `data`. Hold the lock until that command is queued."
+        if (offset := self._stashed.get(data)) is not None:
+            return offset
         if len(self._bytes) + len(data) > ARENA:
             self.flush()
         offset = len(self._bytes)
         self._bytes += data
         self._bytes += bytes(-len(self._bytes) % ALIGNMENT)
+        self._stashed[data] = offset
         return offset
 
     def enqueue(self, command: native.Dispatch | native.Copy) -> None:
@@ -162,7 +166,7 @@ class Device:
 
     def start(self, command_buffer: Any) -> None:
         "Submit what `encode` gave. The caller has held the lock since."
-        self._commands, self._bytes = [], bytearray()
+        self._commands, self._bytes, self._stashed = [], bytearray(), {}
         self._submissions.append(native.submit(self.wgpu, command_buffer))
 
     def flush(self) -> int | None:

@@ -8,7 +8,6 @@ __all__ = ['Tensor', 'PackedTensor', 'stored_strides', 'tensor', 'operand', 'sti
 # %% ../../nbs/gpu/06_tensors.ipynb #96c3be54
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import lru_cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -319,5 +318,4 @@ def still_packed(t: Tensor) -> Tensor:
     "`t` for a kernel that reads any `Layout`: the `T` of a packed matrix is its bytes with the other axis stored last."
     if not isinstance(t, _TransposedWeight):
         return t
-    layout = t.T.layout
-    return PackedTensor(replace(layout, shape=t.shape, axis=0 if layout.axis is None else None), t.T.parts)
+    return PackedTensor(t.T.layout.transposed(), t.T.parts)

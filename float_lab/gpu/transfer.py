@@ -83,7 +83,7 @@ def upload_with(
         data = np.empty(nbytes, np.uint8)
         fill(data, 0)
         with target.lock:
-            target.enqueue(native.Copy(target.arena, target.stash(data.data), buffer.raw, 0, _whole_words(nbytes)))
+            target.enqueue(native.Copy(target.arena, target.stash(data.tobytes()), buffer.raw, 0, _whole_words(nbytes)))
         return buffer
     unit = math.lcm(unit, 4)
     span = max(_span(nbytes) // unit, 1) * unit
