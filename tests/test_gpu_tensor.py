@@ -244,3 +244,13 @@ def test_schemes_with_wide_elements_have_usable_scales(name):
     for rows in x[:1], x:
         np.testing.assert_allclose(gpu.linear(rows, q), rows @ w.T, atol=1e-4)
     np.testing.assert_allclose(gpu.kernel("return w(i, j);", "i, j")(q.shape, w=q), w, rtol=1e-6)
+
+
+def test_a_packed_matrix_is_not_expanded_on_the_right_of_a_product():
+    rng = np.random.default_rng(0)
+    q, x = fl.quantize(rng.normal(size=(512, 512)), "int4"), rng.normal(size=(2, 512))
+    w, t = gpu.tensor(q), gpu.tensor(x)
+    gpu.empty_cache()
+    for product, weight in (t @ w, q.dequantize()), (x @ w, q.dequantize()), (t @ w.T, q.dequantize().T):
+        np.testing.assert_allclose(product, x @ weight, atol=1e-3)
+    assert gpu.memory().cached < 512 * 512

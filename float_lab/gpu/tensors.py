@@ -249,6 +249,9 @@ class PackedTensor(Tensor):
     def __getitem__(self, index: Any) -> Tensor:
         return ops("kernels.dequantize").dequantize_part(self, index)
 
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return gpu.linear(other, self.T) if self.ndim == 2 else super().__rmatmul__(other)
+
     def __reduce__(self) -> tuple:
         return tensor, (self.quantized(),)
 
