@@ -258,7 +258,8 @@ def test_the_adapter_report():
     reports = gpu.list_adapters()
     (chosen,) = [report for report in reports if report.chosen]
     device = gpu.device()
-    assert (chosen.name, chosen.subgroup_size, chosen.error) == (device.name, device.subgroup_size, None)
+    assert (chosen.name, chosen.error) == (device.name, None)
+    assert chosen.subgroup_size in ((4, 8, 16, 32, 64, 128) if "subgroup" in device.features else (0,))
     assert chosen.limits.items() <= device.limits.items()
     verdicts = {conversion.name: conversion.verdict for conversion in chosen.conversions}
     for relied_on in ("int8 to float32", "subnormals in a bitcast", "rounding of a sum", "rounding of a product"):

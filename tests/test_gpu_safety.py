@@ -29,7 +29,7 @@ def test_one_device_for_all_calls():
 
 def test_the_baseline_device_has_default_limits_and_no_features():
     device = limited_device(small=False)
-    assert not device.features and device.subgroup_size == 0
+    assert not device.features
     assert {name: device.limits[name] for name in DEFAULT_LIMITS} == DEFAULT_LIMITS
 
 

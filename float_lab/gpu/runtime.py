@@ -22,7 +22,7 @@ import wgpu
 from . import native
 from .driver import adapter_name, choose_adapter, refuse_fork, request_device
 from .pool import ALIGNMENT, Buffer, Memory, Pool
-from .probe import BITCAST_TRIAL, ROUNDING_TRIALS, subgroup_size
+from .probe import BITCAST_TRIAL, ROUNDING_TRIALS
 
 # %% ../../nbs/gpu/02_runtime.ipynb #387236f2
 BATCH = 64  # commands in a submission
@@ -61,12 +61,6 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device: {self.name}>"
-
-    @cached_property
-    def subgroup_size(self) -> int:
-        "Threads in a subgroup; 0 without the feature."
-        with self.lock:
-            return subgroup_size(self.wgpu)
 
     @cached_property
     def rounds_to_nearest(self) -> bool:
