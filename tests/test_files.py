@@ -1,6 +1,5 @@
 """`save`, `load` and `open`, whatever the type of file."""
 
-import gc
 import os
 import pickle
 import resource
@@ -213,15 +212,6 @@ def test_data_is_on_the_disk_before_it_replaces_any(tmp_path, monkeypatch, suffi
     fl.save(path, {"x": [2]}, overwrite=True)
     assert flushed == {each.stat().st_ino for each in tmp_path.iterdir()}
     assert fl.load(path)["x"] == 2 and path.stat().st_mode & 0o777 == 0o640
-
-
-def test_the_garbage_collector_is_left_as_it_was(tmp_path):
-    fl.save(path := tmp_path / "m.npy", [1.0, 2.0])
-    before = gc.get_threshold()
-    fl.load(path)
-    with pytest.raises(FileExistsError):
-        fl.convert(path, path, "fp16")
-    assert gc.get_threshold() == before and before[2] < 1000
 
 
 def test_hundreds_of_shards(tmp_path):

@@ -20,7 +20,7 @@ from ..core.atomic import check_target
 from ..core.format import Format
 from ..files.flat import dtype_name, element_for, type_name
 from ..files.metadata import attrs_to_text
-from ..files.opening import File, no_full_collections
+from ..files.opening import File
 from ..files.saving import HDF5, SHARDS, FileType, check_options, file_type, save
 from ..hdf5.chunks import Filters
 from ..hdf5.coordinates import roles
@@ -64,7 +64,7 @@ def convert(
     how = Rounding(
         rounding, saturate, secrets.randbits(32) if seed is None and Rounding(rounding).is_stochastic else seed
     )
-    with no_full_collections(), File(source, follow_external) as file, progress_bar(progress) as stage:
+    with File(source, follow_external) as file, progress_bar(progress) as stage:
         check_target(target, overwrite)
         arrays = dict(file)
         plan: dict[str, Converted | str] = dict.fromkeys(arrays, "")
