@@ -321,8 +321,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'float_lab/files/opening.py'),
                                          'float_lab.files.opening._kind_of': ('files/opening.html#_kind_of', 'float_lab/files/opening.py'),
                                          'float_lab.files.opening.load': ('files/opening.html#load', 'float_lab/files/opening.py'),
-                                         'float_lab.files.opening.no_full_collections': ( 'files/opening.html#no_full_collections',
-                                                                                          'float_lab/files/opening.py'),
                                          'float_lab.files.opening.open': ('files/opening.html#open', 'float_lab/files/opening.py')},
             'float_lab.files.safetensors_file': { 'float_lab.files.safetensors_file._checked_entry': ( 'files/safetensors.html#_checked_entry',
                                                                                                        'float_lab/files/safetensors_file.py'),

@@ -130,7 +130,7 @@ def wait(device: Any, submission: int | None = None) -> None:
     libf.wgpuDevicePoll(device._internal, True, ffi.NULL if submission is None else [submission])
 
 # %% ../../nbs/gpu/00_native.ipynb #1020902e
-SPIN_SECONDS = 1e-3
+SPIN_SECONDS = 5e-3
 
 
 class Mapping:

@@ -53,7 +53,7 @@ def bench(kind, batch, m, k, n):
     np.testing.assert_allclose(gpu.sgemm(*inputs[0])[..., -1:, :], want, atol=1e-3 * k**0.5)
 
     # The clocks fall while the host sets up, most of all before the first case.
-    gpu_seconds(gpu.sgemm, inputs, repeats=20 if rows else 150)
+    gpu_seconds(gpu.sgemm, inputs, repeats=5 if rows else 40)
     ours, wall, peers = gpu_seconds(gpu.sgemm, inputs), wall_seconds(gpu.sgemm, inputs), {}
     if torch.cuda.is_available():
         on_cuda = [flipped(torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda()) for _ in range(copies)]

@@ -44,7 +44,7 @@ def bench(case, shape, size):
         peers = {"copy": moved / copy_rate()}
         if cuda:
             peers["torch"] = cuda_seconds(theirs, peer_inputs, repeats=2)
-        gpu_seconds(ours, inputs, repeats=30 if shape == HEADLINE else 1)  # the clocks fall while the host sets up
+        gpu_seconds(ours, inputs, repeats=10 if shape == HEADLINE else 1)  # the clocks fall while the host sets up
         label = f"{mode}, {case}: {'x'.join(map(str, shape))} to {size[0]}x{size[1]}"
         target = TARGETS[mode] if cuda and shape == HEADLINE else None
         report(
