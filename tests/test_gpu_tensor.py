@@ -254,3 +254,5 @@ def test_a_packed_matrix_is_not_expanded_on_the_right_of_a_product():
     for product, weight in (t @ w, q.dequantize()), (x @ w, q.dequantize()), (t @ w.T, q.dequantize().T):
         np.testing.assert_allclose(product, x @ weight, atol=1e-3)
     assert gpu.memory().cached < 512 * 512
+    with pytest.raises(ValueError, match=r"cannot multiply shapes \(2, 5\) and \(512, 512\)"):
+        t[:, :5] @ w

@@ -250,7 +250,8 @@ class PackedTensor(Tensor):
         return ops("kernels.dequantize").dequantize_part(self, index)
 
     def __rmatmul__(self, other: Any) -> Tensor:
-        return gpu.linear(other, self.T) if self.ndim == 2 else super().__rmatmul__(other)
+        fits = self.ndim == 2 and np.shape(other)[-1:] == self.shape[:1]
+        return gpu.linear(other, self.T) if fits else super().__rmatmul__(other)
 
     def __reduce__(self) -> tuple:
         return tensor, (self.quantized(),)

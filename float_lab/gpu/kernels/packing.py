@@ -11,8 +11,8 @@ from functools import lru_cache
 from ...core.format import Format
 from ...core.rounding import NONZERO_IN, NONZERO_OUT
 from ..arithmetic import ARITHMETIC
-from ..decoding import function
-from ..division import DIVISION_PARAMS, Division, constants, division_source
+from ..decoding import constants, function
+from ..division import DIVISION_PARAMS, Division, division_source
 from .extremes import INPUT_PARAMS, folded, run_source
 from ..loader import element_of, word_of, word_type
 from ..rounding import NOISE
