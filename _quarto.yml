@@ -32,7 +32,7 @@ website:
       - { text: Formats, href: formats/00_ieee.ipynb }
       - { text: CPU, href: core/01_format.ipynb }
       - { text: Files, href: files/07_opening.ipynb }
-      - { text: GPU, href: gpu/06_tensors.ipynb }
+      - { text: GPU, href: gpu/08_tensors.ipynb }
       - { text: Tools, href: tools/03_plots_format.ipynb }
       - { text: Benchmarks, href: benchmarks/00_benchmarks.ipynb }
       - { text: API, href: reference/float_lab.md }
