@@ -161,7 +161,7 @@ def growth(folder):
         convert = writing(out, lambda p, source=source: fl.convert(source, p, "bf16"))
         times.append({"save": save, "load": seconds(lambda source=source: fl.load(source)), "convert": convert})
     for job, time in times[1].items():
-        report("growth", f"{job} 50,000 tiny tensors", time, {"10 times 5,000": 10 * times[0][job]})
+        report("growth", f"{job} 50,000 tiny tensors", time, {"ten times 5,000": 10 * times[0][job]})
 
 
 def reading_gguf(folder):
