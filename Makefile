@@ -31,7 +31,7 @@ pytest: tools
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
 test-slow: tools ## Run the exhaustive tests and those that download models; very long without a real GPU
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow -n auto --maxprocesses 8
 	$(BIN)/nbdev-test --flags slow
 
 bench: tools ## Time everything beside its peers; SAVE=folder records the results
