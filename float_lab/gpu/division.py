@@ -8,7 +8,6 @@ __all__ = ['THREADS', 'PLAIN_RUN', 'SCALED_RUN', 'SMALL_TEAM', 'DIVISION_PARAMS'
 
 # %% ../../nbs/gpu/27_division.ipynb #195e9a17
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 from ..core.format import Format
@@ -46,7 +45,6 @@ def _team(layout: Layout, run: int) -> int:
     return max(-(-min(layout.block, layout.row_length) // run), 1)
 
 
-@lru_cache(maxsize=1024)
 def divide(layout: Layout, target: Device) -> tuple[Division, int]:
     "The division for a layout, and the values in a section."
     bits, block, row = element_of(layout.format).bits, layout.block, layout.row_length
