@@ -313,3 +313,8 @@ def test_to_buffer_fills_a_buffer_of_yours():
 def test_own_kernel_starts_each_value_with_fresh_private_variables():
     counter = gpu.kernel("calls += 1.0; return calls;", helpers="var<private> calls: f32;")
     assert np.array_equal(counter(2000), np.ones(2000))
+
+
+def test_own_kernel_may_have_a_constant_named_nearest_even():
+    mode = gpu.kernel("return f32(NEAREST_EVEN);", helpers="const NEAREST_EVEN = 3u;")
+    assert mode(1).numpy() == 3

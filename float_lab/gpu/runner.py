@@ -16,6 +16,7 @@ from typing import Any
 import wgpu
 
 from . import native
+from .arithmetic import ARITHMETIC
 from .pool import Binding, Buffer, Window
 from .runtime import MAX_PARAMS, Device, device
 from .strides import as_shape
@@ -154,7 +155,7 @@ class Kernel:
         if self.reads + self.writes > most:
             raise ValueError(f"{self.name} has {self.reads + self.writes} arrays, and {target.name} allows {most}")
         source = self.source + _workgroup_check(self.source, target.limits["max-compute-workgroup-storage-size"])
-        if "NEAREST_EVEN" in source:  # the switch of the exact arithmetic
+        if ARITHMETIC in source:  # its fast lane depends on the device
             source += f"const NEAREST_EVEN = {str(target.rounds_to_nearest).lower()};"
         try:
             if self.checks or target.always_check:
