@@ -189,6 +189,8 @@ def test_a_slice_decodes_only_what_it_reaches(small_bindings, name, axis):
     w, values = gpu.tensor(q), q.dequantize()
     for index in np.s_[0, -1, 200:, 250:3:-7, ..., 5:5, (7, 1, 9), (None, slice(100, 290), 2, slice(None, None, -1))]:
         assert w[index].numpy().tobytes() == values[index].tobytes() and w[index].shape == values[index].shape
-    assert (w[200] if axis is None else w[:, 2, 50]).buffer.nbytes < values.nbytes / 30
+    for part in (w[200], w[:, 2, 50], w[::100]):
+        buffers = part.parts.values() if isinstance(part, gpu.PackedTensor) else [part.buffer]
+        assert sum(buffer.nbytes for buffer in buffers) < values.nbytes / 30
     with pytest.raises(IndexError, match="out of bounds"):
         w[301]

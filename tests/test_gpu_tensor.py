@@ -256,3 +256,34 @@ def test_a_packed_matrix_is_not_expanded_on_the_right_of_a_product():
     assert gpu.memory().cached < 512 * 512
     with pytest.raises(ValueError, match=r"cannot multiply shapes \(2, 5\) and \(512, 512\)"):
         t[:, :5] @ w
+
+
+def test_a_float64_past_float32_is_an_error(tmp_path):
+    fl.save(tmp_path / "x.h5", {"x": np.r_[np.ones(100_000), -1e39]})
+    for attempt in (lambda: gpu.tensor([1e39]), lambda: gpu.load(tmp_path / "x.h5"), lambda: gpu.tensor([1]) * 1e39):
+        with pytest.raises(ValueError, match=r"1e\+39 overflows float32"):
+            attempt()
+    assert gpu.tensor([np.inf, 3.4e38]).numpy().tolist() == [np.inf, np.float32(3.4e38)]
+
+
+@pytest.mark.parametrize("name, axis", [("q4_0", None), ("nvfp4", None), ("int4_asym", 0), ("e5m2", None)])
+def test_a_packed_weight_is_never_expanded_unasked(gpu_mode, monkeypatch, name, axis):
+    rng = np.random.default_rng(0)
+    q, x = fl.quantize(rng.normal(size=(512, 256)), name, axis=axis), rng.normal(size=(3, 512))
+    w, values, sizes = gpu.tensor(q), q.dequantize(), []
+    take = gpu.device().pool.take
+    monkeypatch.setattr(gpu.device().pool, "take", lambda nbytes: sizes.append(nbytes) or take(nbytes))
+    assert (w.offset, w.is_contiguous, w.T.strides, w.channel) == (0, axis is None, w.strides[::-1], None) and not sizes
+    cases = [
+        (gpu.sgemm(x, w, np.ones(256), 2, 3), 2 * x @ values + 3),
+        (gpu.sgemm(w.T, x.T), values.T @ x.T),
+        (w @ x[0, :256], values @ x[0, :256]),
+        (w[8:16], values[8:16]),
+        (w.T[5:9], values.T[5:9]),
+        (w[::-64, 3::2], values[::-64, 3::2]),
+    ]
+    if axis is None:
+        cases.append((gpu.linear(x[:, :256], w[128:]), x[:, :256] @ values[128:].T))
+    assert max(sizes) <= values.nbytes / 4
+    for found, expected in cases:
+        assert np.allclose(found.numpy(), expected, atol=1e-3)

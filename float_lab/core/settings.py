@@ -7,8 +7,10 @@ __all__ = ['settings', 'Settings', 'read_settings']
 
 # %% ../../nbs/core/00_settings.ipynb #fbb9ae6e
 import configparser
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 # %% ../../nbs/core/00_settings.ipynb #c703f667
 @dataclass
@@ -24,7 +26,7 @@ def read_settings(folder: Path) -> Settings:
     "The settings that apply in `folder`."
     for path in (parent / "settings.ini" for parent in (folder, *folder.parents)):
         # Other programs use this file name too, and their syntax is their own business.
-        text = path.read_text("utf-8-sig", "replace") if path.is_file() else ""
+        text = path.read_text("utf-8-sig", "replace") if os.path.isfile(path) else ""
         if "[float_lab]" in text:
             try:
                 return _parse(text)
@@ -50,4 +52,21 @@ def _parse(text: str) -> Settings:
     return found
 
 
-settings = read_settings(Path.cwd())
+class _Current:
+    "The lab's settings, read from `settings.ini` on first use. Assign to its fields to change them in a program."
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(Settings()):
+            raise AttributeError(f"there is no setting {name!r}")
+        try:
+            found = read_settings(Path.cwd())
+        except FileNotFoundError:  # the working directory has been deleted
+            found = Settings()
+        vars(self).update(vars(found) | vars(self))
+        return vars(self)[name]
+
+    def __repr__(self) -> str:
+        return repr(Settings(**{name: getattr(self, name) for name in vars(Settings())}))
+
+
+settings = cast(Settings, _Current())

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import float_lab
+from .interrupts import checkpoint, holding_interrupts
 from .settings import settings
 
 T = TypeVar("T")
@@ -60,6 +61,7 @@ def _pool(pid: int) -> ThreadPoolExecutor:
 
 def map_spans(work: Callable[[int, int], T], size: int, span: int) -> list[T]:
     "Call `work(start, stop)` on threads for each run of `span` items out of `size`; results come in order."
+    checkpoint()
     if size <= span:
         return [work(0, size)] if size else []
     starts = range(0, size, span)
@@ -70,15 +72,17 @@ def map_spans(work: Callable[[int, int], T], size: int, span: int) -> list[T]:
         try:
             for start in waiting:
                 results[start] = work(start, min(start + span, size))
+                checkpoint()
         finally:
             for _ in waiting:  # after an error or Ctrl-C, leave the others nothing to start
                 pass
 
-    helpers = [_pool(os.getpid()).submit(drain) for _ in range(min(thread_count(), len(starts)) - 1)]
-    try:
-        drain()
-    finally:
-        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    with holding_interrupts():  # no helper may go on working after this has returned
+        helpers = [_pool(os.getpid()).submit(drain) for _ in range(min(thread_count(), len(starts)) - 1)]
+        try:
+            drain()
+        finally:
+            errors = [helper.exception() for helper in helpers if not helper.cancel()]
     for error in filter(None, errors):
         raise error
     return [results[start] for start in starts]

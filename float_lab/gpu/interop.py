@@ -13,6 +13,7 @@ from typing import Any
 import wgpu
 
 from .. import gpu
+from ..core.interrupts import holding_interrupts
 from . import native
 from .kernels.elementwise import apply
 from .pool import ALIGNMENT, Buffer
@@ -104,7 +105,7 @@ class _Texels:
         target = _not_recording(buffer.device)
         image: Any = {"texture": self.texture}
         rows: Any = {"buffer": buffer.raw, "bytes_per_row": self.pitch}
-        with target.lock:
+        with target.lock, holding_interrupts():
             self.texture.create_view()  # raises on a destroyed texture, where the copy would abort the process
             target.flush()
             encoder = target.wgpu.create_command_encoder()
@@ -125,7 +126,7 @@ def from_texture(texture: wgpu.GPUTexture) -> Tensor:
         words = Tensor(buffer, (buffer.nbytes // 4, 1)).broadcast_to((buffer.nbytes // 4, 4))
         buffer = apply(f"unpack4x8unorm(bitcast<u32>(x)).{texels.order}[lane_]", {"x": words}).buffer
     elif texels.bytes == 2:
-        buffer = PackedTensor(Layout(texels.padded, get_format("fp16")), {"codes": buffer}).buffer
+        buffer = operand(PackedTensor(Layout(texels.padded, get_format("fp16")), {"codes": buffer})).buffer
     return Tensor(buffer, texels.padded)[:, : texture.width]
 
 

@@ -18,6 +18,8 @@ import wgpu
 from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from ..core.interrupts import holding_interrupts
+
 libf: Any = _api.libf
 
 # %% ../../nbs/gpu/01_native.ipynb #5a699c10
@@ -37,7 +39,8 @@ def bind_group(device: Any, layout: Any, ranges: Sequence[tuple[Any, int, int]])
     for number, (buffer, offset, size) in enumerate(ranges):
         entries[number] = (ffi.NULL, number, buffer._internal, offset, size)
     descriptor = ffi.new("WGPUBindGroupDescriptor *", (ffi.NULL, (ffi.NULL, 0), layout._internal, len(ranges), entries))
-    return ffi.gc(libf.wgpuDeviceCreateBindGroup(device._internal, descriptor), lib.wgpuBindGroupRelease)
+    with holding_interrupts():  # a group without an owner would keep its buffers for ever
+        return ffi.gc(libf.wgpuDeviceCreateBindGroup(device._internal, descriptor), lib.wgpuBindGroupRelease)
 
 
 def device_of(resource: Any) -> wgpu.GPUDevice:
@@ -127,7 +130,8 @@ def submit(device: Any, command_buffer: Any) -> int:
 
 def wait(device: Any, submission: int | None = None) -> None:
     "Block, without the GIL, until that submission is done, or else all of them."
-    libf.wgpuDevicePoll(device._internal, True, ffi.NULL if submission is None else [submission])
+    with holding_interrupts():  # wgpu calls `_on_mapped` from here, where an exception would be lost
+        libf.wgpuDevicePoll(device._internal, True, ffi.NULL if submission is None else [submission])
 
 # %% ../../nbs/gpu/01_native.ipynb #1020902e
 SPIN_SECONDS = 5e-3
@@ -146,8 +150,9 @@ class Mapping:
     def bytes(self) -> np.ndarray:
         "Wait for the buffer's bytes. They are valid until `unmap`."
         deadline = time.perf_counter() + SPIN_SECONDS
-        while not self.status and time.perf_counter() < deadline:
-            libf.wgpuDevicePoll(self.buffer._device._internal, False, ffi.NULL)
+        with holding_interrupts():
+            while not self.status and time.perf_counter() < deadline:
+                libf.wgpuDevicePoll(self.buffer._device._internal, False, ffi.NULL)
         while not self.status:
             wait(self.buffer._device, self.submission)
         if self.status != lib.WGPUMapAsyncStatus_Success:

@@ -6,15 +6,12 @@
 __all__ = ['ALIGNMENT', 'PADDING', 'Binding', 'Buffer', 'Window', 'Memory', 'size_class', 'Pool']
 
 # %% ../../nbs/gpu/03_pool.ipynb #38ceb01f
+import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import wgpu
-
-if TYPE_CHECKING:
-    from float_lab.gpu.runtime import Device
+from typing import Any, NamedTuple
 
 # %% ../../nbs/gpu/03_pool.ipynb #30a549d5
 ALIGNMENT = 256  # every adapter accepts bindings that start at a multiple of this
@@ -27,15 +24,10 @@ class Buffer:
 
     __slots__ = ("__weakref__", "device", "is_rgba", "key", "nbytes", "pool", "raw")
 
-    def __init__(self, device: "Device", raw: Any, nbytes: int, key: int | None = None, pool: "Pool | None" = None):
-        self.device, self.raw, self.nbytes, self.pool = device, raw, nbytes, pool
+    def __init__(self, device: Any, raw: Any, nbytes: int, key: int | None = None, pool: "Pool | None" = None):
+        self.device, self.raw, self.nbytes, self.pool = device, raw, nbytes, pool  # no pool: the user owns `raw`
         self.key = next(_serials) if key is None else key  # names `raw` in the cache of bind groups
         self.is_rgba = False  # whether it holds texels of four channels
-
-    def __del__(self) -> None:
-        if self.pool is not None:
-            # The collector can call this anywhere, even inside the pool, so it only leaves a note.
-            self.pool.returned.append(self.key)
 
     def window(self, start: int, stop: int) -> tuple["Window", int]:
         "A binding that holds bytes `start` to `stop`, and how many bytes it has before `start`."
@@ -77,48 +69,54 @@ def size_class(nbytes: int) -> int:
 
 
 class Pool:
-    "The idle buffers of one device. The device's lock guards every method."
+    "The buffers of one device, in use or idle. The device's lock guards every method."
 
-    USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
     SPARE = 64 << 20  # this much may stay idle however little has been in use
 
-    def __init__(self, device: "Device") -> None:
-        self.device = device
-        self.returned: deque[int] = deque()
-        # Held here too: the collector would release a wgpu buffer whose lease died in a reference cycle.
-        self._leased: dict[int, Any] = {}
-        self._idle: defaultdict[int, list[tuple[Any, int]]] = defaultdict(list)
+    def __init__(
+        self,
+        owner: Any,  # becomes the `device` of each buffer
+        largest: int,  # bytes in the largest wgpu buffer
+        create: Callable[[int], Any],  # makes a wgpu buffer of a size
+        trimmed: Callable[[], None],  # told when the idle buffers have been let go
+    ) -> None:
+        self._owner, self._largest, self._create, self._trimmed = owner, largest, create, trimmed
+        self._leased: dict[weakref.ref, _Entry] = {}
+        self._ended: deque[weakref.ref] = deque()
+        self._idle: defaultdict[int, list[_Entry]] = defaultdict(list)
         self._in_use = self._cached = self._peak = 0
 
     def take(self, nbytes: int) -> Buffer:
         "An idle buffer of the right size, or a new one."
-        device = self.device
-        if nbytes > device.max_buffer:
+        if nbytes > self._largest:
             raise MemoryError(
-                f"a tensor of {nbytes:,} bytes is past the buffer limit of {device.name}, which is "
-                f"{device.max_buffer:,} bytes; split it, or keep it in a narrower format"
+                f"a tensor of {nbytes:,} bytes is past the buffer limit of {self._owner.name}, which is "
+                f"{self._largest:,} bytes; split it, or keep it in a narrower format"
             )
         self._collect()
-        size = min(size_class(nbytes), device.max_buffer)
-        if idle := self._idle.get(size):
-            raw, key = idle.pop()
-            self._cached -= size
-        else:
+        size = min(size_class(nbytes), self._largest)
+        if not (idle := self._idle[size]):
             if self._cached > self._peak + self.SPARE:
                 self.trim()
-            raw, key = device.create_buffer(size, self.USAGE), next(_serials)
-        self._leased[key] = raw
+            new = self._create(size), next(_serials), size
+            idle = self._idle[size]
+            idle += [new]
+            self._cached += size
+        raw, key, _ = entry = idle[-1]
+        buffer = Buffer(self._owner, raw, nbytes, key, self)
+        self._leased[weakref.ref(buffer, self._ended.append)] = entry
+        del idle[-1]
         self._in_use += size
+        self._cached -= size
         if self._in_use > self._peak:
             self._peak = self._in_use
-        return Buffer(device, raw, nbytes, key, self)
+        return buffer
 
     def trim(self) -> None:
         "Let go of the idle buffers. wgpu frees each when the GPU has finished with it."
         self._collect()
-        self._idle.clear()
-        self._cached = 0
-        self.device.bind_groups.clear()  # they keep their buffers alive
+        self._idle, self._cached = defaultdict(list), 0
+        self._trimmed()
 
     def memory(self) -> Memory:
         "What the pool holds now."
@@ -126,10 +124,12 @@ class Pool:
         return Memory(self._in_use, self._cached, self._peak)
 
     def _collect(self) -> None:
-        while self.returned:
-            key = self.returned.popleft()
-            raw = self._leased.pop(key)
-            size = raw.size
-            self._idle[size].append((raw, key))
+        while self._ended:
+            _, _, size = entry = self._leased[self._ended[0]]
+            del self._leased[self._ended[0]], self._ended[0]
+            self._idle[size] += [entry]
             self._in_use -= size
             self._cached += size
+
+
+_Entry = tuple[Any, int, int]  # a wgpu buffer, its key and its size

@@ -14,11 +14,12 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import wgpu
 
+from ..core.interrupts import holding_interrupts
 from . import native
 from .driver import adapter_name, choose_adapter, refuse_fork, request_device
 from .pool import ALIGNMENT, Buffer, Memory, Pool
@@ -47,9 +48,11 @@ class Device:
         self.max_binding = self.binding_limit - 2 * ALIGNMENT  # fits in a window wherever it starts
         self.max_groups = min(self.limits["max-compute-workgroups-per-dimension"], 65535)
         self.lock = threading.RLock()
-        self.pool = Pool(self)
+
         self.pipelines: dict[Any, Any] = {}
         self.bind_groups: dict[tuple, Any] = {}
+        create = partial(self.create_buffer, usage="STORAGE|COPY_SRC|COPY_DST")
+        self.pool = Pool(self, self.max_buffer, create, self.bind_groups.clear)  # groups keep their buffers alive
         self.staging: dict[tuple[int, int], list[Any]] = {}
         self.recorder: Any = None  # set by `record`, which holds the lock meanwhile
         self.batch: float = BATCH
@@ -65,7 +68,7 @@ class Device:
     @cached_property
     def rounds_to_nearest(self) -> bool:
         "Whether sums and products round to nearest even. Raises if no kernel can be exact here."
-        with self.lock:
+        with self.lock, holding_interrupts():
             if BITCAST_TRIAL.wrong(self.wgpu):
                 raise RuntimeError(
                     f"{self.name} changes subnormal floats that it only copies, so it cannot quantize or dequantize "
@@ -135,8 +138,7 @@ class Device:
         if len(self._bytes) + len(data) > ARENA:
             self.flush()
         offset = len(self._bytes)
-        self._bytes += data
-        self._bytes += bytes(-len(self._bytes) % ALIGNMENT)
+        self._bytes += data + bytes(-len(data) % ALIGNMENT)
         self._stashed[data] = offset
         return offset
 
@@ -160,8 +162,9 @@ class Device:
 
     def start(self, command_buffer: Any) -> None:
         "Submit what `encode` gave. The caller has held the lock since."
-        self._commands, self._bytes, self._stashed = [], bytearray(), {}
-        self._submissions.append(native.submit(self.wgpu, command_buffer))
+        with holding_interrupts():  # the commands must be run exactly once
+            self._commands, self._bytes, self._stashed = [], bytearray(), {}
+            self._submissions.append(native.submit(self.wgpu, command_buffer))
 
     def flush(self) -> int | None:
         "Start the queued commands, and return the number of the latest submission."
@@ -169,7 +172,8 @@ class Device:
             if self._commands:
                 if len(self._submissions) == AHEAD:
                     native.wait(self.wgpu, self._submissions[0])
-                self.start(self.encode())
+                with holding_interrupts():
+                    self.start(self.encode())
             return self.latest
 
     @property

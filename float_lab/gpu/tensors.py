@@ -214,7 +214,35 @@ class Tensor(Operators):
         return ops("describe").tensor_html(self)
 
 # %% ../../nbs/gpu/08_tensors.ipynb #55ac005f
-class PackedTensor(Tensor):
+class _Coded(Tensor):
+    "A tensor whose memory holds codes. It describes the float32 view that decoding would give, and decodes nothing."
+
+    __slots__ = ()
+    layout: Any
+
+    offset = property(lambda self: 0)
+    channel = property(lambda self: None)
+
+    @property
+    def strides(self) -> Shape:
+        "The strides of the decoded tensor."
+        return stored_strides(self.layout)
+
+    @property
+    def buffer(self) -> Buffer:
+        "A packed tensor has none; see `parts`."
+        raise AttributeError("a packed tensor has no buffer of float32 values: use its parts, or gpu.dequantize it")
+
+    @property
+    def nbytes(self) -> int:
+        "Bytes that the packed parts take."
+        return self.layout.nbytes
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return ops("kernels.dequantize").index_packed(still_packed(self), index)
+
+
+class PackedTensor(_Coded):
     "A tensor in a low-precision format or scheme, packed as a `Quantized` is."
 
     __slots__ = ("layout",)
@@ -237,21 +265,9 @@ class PackedTensor(Tensor):
         return gpu.dequantize(self).place
 
     @property
-    def nbytes(self) -> int:
-        "Bytes that the packed parts take."
-        return self.layout.nbytes
-
-    @property
     def T(self) -> Tensor:
         "The transpose. A matrix stays packed, so that `x @ w.T` is `gpu.linear`."
         return _TransposedWeight(PackedTensor(self.layout, self.parts)) if self.ndim == 2 else super().T
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return ops("kernels.dequantize").dequantize_part(self, index)
-
-    def __rmatmul__(self, other: Any) -> Tensor:
-        fits = self.ndim == 2 and np.shape(other)[-1:] == self.shape[:1]
-        return gpu.linear(other, self.T) if fits else super().__rmatmul__(other)
 
     def __reduce__(self) -> tuple:
         return tensor, (self.quantized(),)
@@ -273,11 +289,13 @@ def stored_strides(layout: Layout) -> Shape:
     return tuple(strides)
 
 
-class _TransposedWeight(Tensor):
+class _TransposedWeight(_Coded):
     "The `T` of a packed matrix."
 
     __slots__ = ()
+
     device = property(lambda self: self.T.device)
+    layout = property(lambda self: self.T.layout.transposed())
 
     def __init__(self, weight: PackedTensor) -> None:
         self._shape, self._place = weight.shape[::-1], weight
@@ -289,9 +307,6 @@ class _TransposedWeight(Tensor):
     @property
     def place(self) -> tuple[Buffer, Shape, int]:
         return operand(self.T).T.place
-
-    def __rmatmul__(self, other: Any) -> Tensor:
-        return gpu.linear(other, self.T)
 
 # %% ../../nbs/gpu/08_tensors.ipynb #94cca233
 def tensor(x: Any) -> Tensor:
@@ -322,4 +337,4 @@ def still_packed(t: Tensor) -> Tensor:
     "`t` for a kernel that reads any `Layout`: the `T` of a packed matrix is its bytes with the other axis stored last."
     if not isinstance(t, _TransposedWeight):
         return t
-    return PackedTensor(t.T.layout.transposed(), t.T.parts)
+    return PackedTensor(t.layout, t.T.parts)

@@ -16,7 +16,8 @@ import numpy as np
 import wgpu
 
 from .. import gpu
-from ..core.arrays import flat_range
+from ..core.arrays import as_float32, flat_range
+from ..core.interrupts import holding_interrupts
 from ..core.threads import map_spans, thread_count
 from . import native
 from .pool import Buffer
@@ -90,22 +91,27 @@ def upload_with(
     step = max(ROUND // span, 1) * span
     for start in range(0, nbytes, step):
         size = min(step, nbytes - start)
-        staging = _Staging.take(target, _UP, size)
-        view = staging.mapping.bytes()
-        map_spans(lambda a, b: fill(view[a:b], start + a), size, span)  # noqa: B023
-        native.unmap(staging.raw)
-        staging.send(native.Copy(staging.raw, 0, buffer.raw, start, _whole_words(size)))
-        staging.give_back()
+        with holding_interrupts():
+            staging = _Staging.take(target, _UP, size)
+            view = staging.mapping.bytes()
+            map_spans(lambda a, b: fill(view[a:b], start + a), size, span)  # noqa: B023
+            native.unmap(staging.raw)
+            staging.send(native.Copy(staging.raw, 0, buffer.raw, start, _whole_words(size)))
+            staging.give_back()
     return buffer
 
 
 def upload(array: np.ndarray, dtype: Any = None) -> Buffer:
-    "A new buffer with the elements of `array` in C order, converted to `dtype` if one is given."
+    "A new buffer with the elements of `array` in C order, in `dtype`: float32, or their own in another byte order."
     dtype = array.dtype if dtype is None else np.dtype(dtype)
 
     def fill(view: np.ndarray, start: int) -> None:
         out, first = view.view(dtype), start // dtype.itemsize
-        np.copyto(out, flat_range(array, first, first + out.size), casting="unsafe")
+        values = flat_range(array, first, first + out.size)
+        if values.itemsize <= out.itemsize:
+            out[...] = values
+        else:
+            as_float32(values, out)
 
     return upload_with(array.size * dtype.itemsize, fill, dtype.itemsize)
 
@@ -137,15 +143,16 @@ def _read(buffer: Buffer, nbytes: int, start: int = 0, out: np.ndarray | None = 
         native.unmap(staging.raw)
         staging.give_back()
 
-    for at in range(0, nbytes, ROUND):
-        part = result[at : at + ROUND]
-        staging = _Staging.take(buffer.device, _DOWN, part.size)
-        staging.send(native.Copy(buffer.raw, start + at, staging.raw, 0, _whole_words(part.size)))
-        waiting.append((staging, part))
-        if len(waiting) == 2:
+    with holding_interrupts():
+        for at in range(0, nbytes, ROUND):
+            part = result[at : at + ROUND]
+            staging = _Staging.take(buffer.device, _DOWN, part.size)
+            staging.send(native.Copy(buffer.raw, start + at, staging.raw, 0, _whole_words(part.size)))
+            waiting.append((staging, part))
+            if len(waiting) == 2:
+                drain()
+        if waiting:
             drain()
-    if waiting:
-        drain()
     return result
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..core.arrays import flat_range, real_array
 from ..core.format import Format
+from ..core.rounding import Seed
 from ..core.threads import map_spans
 from ..core.values import decode_codes
 from .inputs import span_for
@@ -24,7 +25,7 @@ def encode(
     fmt: Any,  # a plain format, or its name
     rounding: str = "nearest_even",  # or nearest_away, toward_zero, up, down, odd, stochastic
     saturate: bool = False,  # give the largest finite value for overflow and infinity
-    seed: int | None = None,  # for stochastic rounding
+    seed: Seed = None,  # for stochastic rounding: a number, or a NumPy `Generator`, which advances
 ) -> np.ndarray:
     "The code of each value, as uint8, uint16 or uint32."
     x, f = real_array(x), plain_format(fmt)
@@ -55,17 +56,29 @@ def round_to(
     fmt: Any,  # a format or a scaled scheme, or its name
     rounding: str | None = None,  # as for `quantize`
     saturate: bool = False,  # give the largest finite value for overflow and infinity
-    seed: int | None = None,  # for stochastic rounding
+    seed: Seed = None,  # for stochastic rounding: a number, or a NumPy `Generator`, which advances
     axis: int | None = None,  # for a scheme, the axis that blocks run along
 ) -> np.ndarray:
-    "The value of the format that each value rounds to. In a scheme, a block with a NaN or an infinity becomes NaN."
+    """The value of the format that each value rounds to: float64 for float64 input, otherwise as `decode` gives it.
+
+    In a scheme, a block with a NaN or an infinity becomes NaN.
+    """
     x = real_array(x)
     encoder, read = encoder_of(x, fmt, rounding, saturate, seed, axis, False)
     layout, f = encoder.layout, encoder.layout.format
     if isinstance(f, Format) and _walk_transposed(x, f, encoder.rounder.rounding):
         return round_to(x.T, f, rounding, saturate).T
-    out = np.empty(x.size, layout.value_dtype)
-    map_spans(lambda a, b: encoder.round_trip(read, a, b, out[a:b]), x.size, span_for(x.size, read))
+    out = np.empty(x.size, np.float64 if x.dtype.kind == "f" and x.itemsize >= 8 else layout.value_dtype)
+
+    def work(start: int, stop: int) -> None:
+        if out.dtype == layout.value_dtype:
+            encoder.round_trip(read, start, stop, out[start:stop])
+        else:
+            encoder.round_trip(read, start, stop, narrow := np.empty(stop - start, layout.value_dtype))
+            with np.errstate(invalid="ignore"):  # a signalling NaN is as good as any
+                out[start:stop] = narrow
+
+    map_spans(work, x.size, span_for(x.size, read))
     return layout.shaped(out)
 
 

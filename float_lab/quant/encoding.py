@@ -13,7 +13,7 @@ import numpy as np
 
 from ..core.format import Format
 from ..core.packing import pack_loop
-from ..core.rounding import INFINITE, NONZERO_IN, NOT_A_NUMBER, OVERFLOW, Rounder
+from ..core.rounding import INFINITE, NONZERO_IN, NOT_A_NUMBER, OVERFLOW, Rounder, Seed
 from ..core.threads import map_spans
 from ..core.values import decode_codes
 from .blocks import largest_finite
@@ -41,15 +41,15 @@ class Encoder:
         self.varies = self.two_passes or rounder.key is not None  # from one tensor to the next
         self.last_parts: Parts = {}  # those that belong to no range
 
-    def prepared(self, seed: int | None, extremes: Extremes | None) -> "Encoder":
+    def prepared(self, seed: Seed, extremes: Extremes | None) -> "Encoder":
         "The encoder for one tensor, which is a copy if it has a seed or a first pass."
         return self._seeded(seed)
 
-    def after_reading(self, read: Read, seed: int | None) -> "Encoder":
+    def after_reading(self, read: Read, seed: Seed) -> "Encoder":
         "`prepared`, with the first pass over `read` if the layout takes one."
         return self.prepared(seed, Extremes(self.layout).scan(read, self.layout.size) if self.two_passes else None)
 
-    def _seeded(self, seed: int | None) -> Any:
+    def _seeded(self, seed: Seed) -> Any:
         if self.rounder.key is None:
             return self
         return self._with(rounder=Rounder(self.rounder.format, "stochastic", self.rounder.saturate, seed))
@@ -147,7 +147,7 @@ class BlockEncoder(Encoder):
         if strict:
             self.doubts |= NEAR_LIMIT | OVERFLOW * (not saturate and not scheme.tensor_scale)
 
-    def prepared(self, seed: int | None, extremes: Extremes | None) -> Encoder:
+    def prepared(self, seed: Seed, extremes: Extremes | None) -> Encoder:
         seeded, layout = self._seeded(seed), self.layout
         if not self.two_passes:
             return seeded
@@ -157,7 +157,7 @@ class BlockEncoder(Encoder):
             )
         return seeded._knowing(extremes.peak, extremes.blocks)
 
-    def after_reading(self, read: Read, seed: int | None) -> Encoder:
+    def after_reading(self, read: Read, seed: Seed) -> Encoder:
         size = self.layout.size
         if self.two_passes and max(size, self.layout.block) <= LONG_BLOCK and size:  # too small to need an `Extremes`
             return self._seeded(seed)._knowing(largest_finite(narrow(read(0, size), self.scheme)[0]), NO_BLOCKS)
@@ -265,7 +265,7 @@ def encoder_for(
     layout: Layout,
     rounding: str | None = None,
     saturate: bool = False,
-    seed: int | None = None,
+    seed: Seed = None,
     strict: bool = True,
     extremes: Extremes | None = None,
 ) -> Encoder:

@@ -150,8 +150,9 @@ def _chosen(shape: tuple[int, ...], fmt: Format | Scheme, name: str, axis: int |
 
 def _axes_to_merge(shape: tuple[int, ...], block_size: int | str) -> int:
     block = block_size if isinstance(block_size, int) else 32
+    most = len(shape) - (block_size == "row")  # a scale for each row means one at least for each of the first axis
     merged = 1
-    while merged < len(shape):
+    while merged < most:
         length = math.prod(shape[-merged:])
         if length >= block and (merged in (1, len(shape) - 1) or length % block == 0):
             break

@@ -22,21 +22,32 @@ from .scheme import Scheme
 
 # %% ../../nbs/quant/13_metrics.ipynb #26a6657c
 @partial(jit, fastmath={"reassoc", "contract"})  # lets the sums vectorise
-def _error_loop(original: Any, rounded: Any, special: Any) -> Any:
+def _error_loop(original: Any, rounded: Any, centre: float, special: Any) -> Any:
     "`special` is None, or the overflow limit and a unit for the squares. Without it every value counts as finite."
-    signal, noise, peak, worst, overflowed, flushed = 0.0, 0.0, 0, 0, 0, 0
+    total, squares, noise, peak, worst, overflowed, flushed, left_out = 0.0, 0.0, 0.0, 0, 0, 0, 0, 0
     for i in range(original.size):
         x, y = np.float64(original[i]), np.float64(rounded[i])
-        size, error, unit, zero = abs(x), abs(y - x), 1.0, np.float64(0)
+        size, error, offset, zero = abs(x), abs(y - x), x - centre, np.float64(0)
         if special is not None:
             (limit, unit), finite = special, size < np.inf
             size, error = (size, error if abs(y) < np.inf else np.float64(np.inf)) if finite else (zero, zero)
             overflowed += (error == np.inf) | (size > limit) if finite else (x != y) & ((x == x) | (y == y))
-        signal += (size * unit) ** 2
-        noise += (error * unit) ** 2
+            offset, left_out = x * unit - centre * unit if finite else zero, left_out + (not finite)
+            noise += (error * unit) ** 2
+        else:
+            noise += error**2
+        total, squares = total + offset, squares + offset**2
         peak, worst = max(peak, pun(size)), max(worst, pun(error))
         flushed += (size > 0) & (y == 0)
-    return signal, noise, pun(peak), pun(worst), overflowed, flushed
+    return total, squares, noise, original.size - left_out, pun(peak), pun(worst), overflowed, flushed
+
+
+def _first_finite(values: np.ndarray) -> float:
+    "Sums are taken about this value, so that a small spread about a large mean does not cancel."
+    if values.size and math.isfinite(first := float(values[0])):
+        return first
+    finite = np.isfinite(values)
+    return float(values[finite.argmax()]) if finite.any() else 0.0
 
 
 def overflow_limit(f: Format) -> float:
@@ -48,24 +59,31 @@ def overflow_limit(f: Format) -> float:
 class ErrorStats:
     "The error of rounding some values. Add to it with `add`, or sum several with `+`."
 
-    count: int = 0
-    norm: float = 0.0  # of the finite originals
-    error_norm: float = 0.0
-    max_error: float = 0.0
-    overflowed: int = 0
-    flushed: int = 0
+    count: int = 0  # values seen
+    norm: float = 0.0  # the Euclidean norm of the finite originals
+    error_norm: float = 0.0  # that of their errors
+    max_error: float = 0.0  # the largest error, as a magnitude
+    overflowed: int = 0  # values past the format's range
+    flushed: int = 0  # values that became zero
+    finite: int = 0  # originals that are neither infinite nor NaN
+    mean: float = 0.0  # their mean
+    spread: float = 0.0  # the Euclidean norm of their distances from that mean
 
     @classmethod
     def of(cls, original: np.ndarray, rounded: np.ndarray, fmt: Format | Scheme | None = None) -> "ErrorStats":
         "The error of flat float32 or float64 arrays, found on this thread."
         limit, unit = overflow_limit(fmt) if isinstance(fmt, Format) else math.inf, 1.0
-        signal, noise, peak, *rest = _error_loop(original, rounded, None)
+        centre = _first_finite(original)
+        total, squares, noise, finite, peak, *rest = _error_loop(original, rounded, centre, None)
         if not (peak <= limit and noise < math.inf):  # three times the work, for what most data never holds
-            signal, noise, peak, *rest = _error_loop(original, rounded, (limit, unit))
+            total, squares, noise, finite, peak, *rest = _error_loop(original, rounded, centre, (limit, unit))
         if peak and not 1e-100 < peak < 1e100:  # the squares may have left float64's range
             unit = 2.0**-600 if peak > 1 else 2.0**600
-            signal, noise, *_ = _error_loop(original, rounded, (limit, unit))
-        return cls(original.size, math.sqrt(signal) / unit, math.sqrt(noise) / unit, *rest)
+            total, squares, noise, finite, *_ = _error_loop(original, rounded, centre, (limit, unit))
+        shift = total / max(finite, 1)
+        mean, spread = (centre * unit + shift) / unit, math.sqrt(max(squares - total * shift, 0)) / unit
+        norm, (worst, overflowed, flushed) = math.hypot(spread, mean * math.sqrt(finite)), rest
+        return cls(original.size, norm, math.sqrt(noise) / unit, worst, overflowed, flushed, finite, mean, spread)
 
     def add(self, original: Any, rounded: Any, fmt: Format | Scheme | None = None) -> "ErrorStats":
         "Count in two arrays of one size. With `fmt`, values clamped to its limit count as overflowed."
@@ -78,11 +96,13 @@ class ErrorStats:
         return self
 
     def __iadd__(self, other: "ErrorStats") -> "ErrorStats":
-        self.count += other.count
+        share, step = other.finite / max(self.finite + other.finite, 1), other.mean - self.mean
+        self.spread = math.hypot(self.spread, other.spread, step * math.sqrt(self.finite * share))
+        self.mean += step * share
         self.norm, self.error_norm = math.hypot(self.norm, other.norm), math.hypot(self.error_norm, other.error_norm)
         self.max_error = max(self.max_error, other.max_error)
-        self.overflowed += other.overflowed
-        self.flushed += other.flushed
+        for name in ("count", "finite", "overflowed", "flushed"):
+            vars(self)[name] += vars(other)[name]
         return self
 
     def __add__(self, other: "ErrorStats") -> "ErrorStats":
@@ -91,9 +111,17 @@ class ErrorStats:
     @property
     def relative_rms(self) -> float:
         "The root mean square of the errors over that of the values."
-        return self.error_norm / self.norm if self.norm else math.inf if self.error_norm else 0.0
+        return self._over(self.norm)
+
+    @property
+    def rms_over_std(self) -> float:
+        "The root mean square of the errors over the standard deviation of the values. `convert` bounds this."
+        return self._over(self.spread)
 
     @property
     def snr_db(self) -> float:
         "The signal-to-noise ratio in decibels: infinite where nothing was lost."
         return 0.0 - 20 * math.log10(self.relative_rms) if self.relative_rms else math.inf
+
+    def _over(self, norm: float) -> float:
+        return self.error_norm / norm if norm else math.inf if self.error_norm else 0.0

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..core.arrays import real_array
 from ..core.packing import pack
+from ..core.rounding import Seed
 from ..formats.names import dtype_format
 from .checks import check_flush
 from .encoding import Encoder, shared_encoder
@@ -28,7 +29,7 @@ def quantize(
     fmt: Any,  # a format or a scaled scheme, or its name
     rounding: str | None = None,  # by default nearest_even; for integer blocks, ONNX Runtime's nearest_away
     saturate: bool = False,  # clamp what is out of range, instead of raising
-    seed: int | None = None,  # for stochastic rounding
+    seed: Seed = None,  # for stochastic rounding: a number, or a NumPy `Generator`, which advances
     axis: int | None = None,  # the axis that blocks run along; by default the last, or the last few if it is short
 ) -> Quantized:
     "Round `x` to a format or scheme and pack it. Raises `QuantizeError` rather than lose a value."
@@ -51,7 +52,7 @@ def layout_for(shape: tuple[int, ...], dtype: np.dtype, fmt: Any, axis: int | No
 
 # %% ../../nbs/quant/17_quantizing.ipynb #f633750d
 def encoder_of(
-    x: np.ndarray, fmt: Any, rounding: str | None, saturate: bool, seed: int | None, axis: int | None, strict: bool
+    x: np.ndarray, fmt: Any, rounding: str | None, saturate: bool, seed: Seed, axis: int | None, strict: bool
 ) -> tuple[Encoder, Read]:
     "The encoder for an array, ready to use, and the array's values in stored order."
     name = fmt if isinstance(fmt, str) else (fmt := get_format(fmt)).name  # equal formats may differ in name

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..core.arrays import real_array
 from ..core.packing import pack
+from ..core.rounding import Seed
 from .checks import check_flush
 from .encoding import encoder_for
 from .extremes import LONG_BLOCK, Extremes
@@ -29,7 +30,7 @@ class SlabQuantizer:
         layout: Layout,
         rounding: str | None = None,
         saturate: bool = False,
-        seed: int | None = None,
+        seed: Seed = None,
         extremes: Extremes | None = None,
         stats: ErrorStats | None = None,  # gathers the error of the values whose codes have been given out
     ):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...core.arrays import as_float32
 from ..runner import Kernel
 from ..runtime import device
 from ..strides import Shape, broadcast, dense_strides, merge_axes
@@ -203,7 +204,7 @@ def apply(
     for name, value in operands.items():
         if type(value) is not Tensor:
             if isinstance(value, _NUMBERS):
-                scalars[name] = value if -1e38 < float(value) < 1e38 else np.float32(value)
+                scalars[name] = value if -1e38 < float(value) < 1e38 else as_float32(np.float64(value))[()]
                 continue
             value = tensor(value)
         buffer, strides, offset = value.place

@@ -6,7 +6,6 @@
 __all__ = ['quantize']
 
 # %% ../../../nbs/gpu/kernels/13_quantize.ipynb #5c4504be
-import secrets
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 import float_lab as fl
 from ...core.arrays import real_array
 from ...core.format import Format, choice
-from ...core.rounding import NONZERO_IN, NONZERO_OUT, ROUNDINGS, seed_key
+from ...core.rounding import NONZERO_IN, NONZERO_OUT, ROUNDINGS, Seed, fixed_seed, seed_key
 from ..decoding import require_float32
 from ..division import divide, groups_for
 from .extremes import block_spans, find_tensor_scale, input_window
@@ -77,7 +76,7 @@ def quantize(
     fmt: Any,  # a scheme, or a format that float32 can hold
     rounding: str | None = None,
     saturate: bool = False,
-    seed: int | None = None,
+    seed: Seed = None,
     axis: int | None = None,
     check: bool = True,  # False does not wait for the GPU to say whether every value could be kept
 ) -> PackedTensor:
@@ -90,8 +89,7 @@ def quantize(
     if not np.can_cast(x.dtype, np.float32):
         return _upload(fl.quantize(x, fmt, rounding, saturate, seed, axis))
     rounding = fmt.rounding if rounding is None else choice("rounding", rounding, ROUNDINGS)
-    if rounding == "stochastic" and seed is None:
-        seed = secrets.randbits(64)
+    seed = fixed_seed(seed) if rounding == "stochastic" else None
 
     values = tensor(x)
     if layout.axis is not None:

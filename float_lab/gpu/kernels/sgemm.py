@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from .elementwise import apply
+from .linear import linear
 from .product import multiply_into
 from ..strides import Shape
-from ..tensors import Tensor, operand
+from ..tensors import PackedTensor, Tensor, operand, still_packed, tensor
 
 # %% ../../../nbs/gpu/kernels/26_sgemm.ipynb #5802f163
 @lru_cache(1024)
@@ -44,6 +46,16 @@ def _factor(name: str, value: Any) -> float:
     return float(value)
 
 
+def _packed_product(a: Tensor, b: Tensor, alpha: float) -> Tensor | None:
+    "`a @ b` if one of them is a packed matrix, which `linear` reads as it is. Of two, the larger stays packed."
+    left, right = (isinstance(still_packed(t), PackedTensor) and t.ndim == 2 for t in (a, b))
+    if not alpha:  # neither may be read
+        return tensor(0.0).broadcast_to(_result_shapes(a.shape, b.shape, ())[0])
+    if right and not (left and a.size > b.size):
+        return linear(a, b.T)
+    return None if not left else linear(b, a) if b.ndim == 1 else linear(b.mT, a).mT
+
+
 def sgemm(
     a: Any,  # shape (..., M, K) or (K,): an array, `Quantized` or `Tensor` with any strides
     b: Any,  # shape (..., K, N) or (K,)
@@ -53,8 +65,13 @@ def sgemm(
 ) -> Tensor:
     "`alpha * a @ b + beta * c` in float32."
     alpha, beta = _factor("alpha", alpha), _factor("beta", beta)
-    a, b, c = operand(a), operand(b), None if c is None else operand(c)
+    a, b, c = tensor(a), tensor(b), None if c is None else operand(c)
     shape, full = _result_shapes(a.shape, b.shape, () if c is None else c.shape)
+    if (type(a) is not Tensor or type(b) is not Tensor) and (product := _packed_product(a, b, alpha)) is not None:
+        if c is not None and beta:
+            return apply("alpha * x + beta * y", {"x": product, "y": c, "alpha": alpha, "beta": beta})
+        return product.dense() if alpha == 1 else product * alpha
+    a, b = operand(a), operand(b)
     result = out = Tensor.empty(shape)
     if 0 in shape:
         return result
