@@ -31,7 +31,8 @@ pytest: tools
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
 test-slow: tools ## Run the exhaustive tests and those that download models; very long without a real GPU
-	$(BIN)/pytest -q -m slow -n auto --maxprocesses 8
+	.ci/conda-tool hdf5 hdf5=2
+	PATH="$(CURDIR)/.tools/hdf5/bin:$$PATH" $(BIN)/pytest -q -m slow -n auto --maxprocesses 8
 	$(BIN)/nbdev-test --flags slow
 
 bench: tools ## Time everything beside its peers; SAVE=folder records the results

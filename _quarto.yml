@@ -53,7 +53,9 @@ website:
     - title: Files
       contents:
         - { section: Any file, contents: files/*.ipynb }
+        - { section: Types of file, contents: files/types/*.ipynb }
         - { section: HDF5, contents: hdf5/*.ipynb }
+        - { section: Conversion, contents: conversion/*.ipynb }
     - title: GPU
       contents:
         - { section: Kernels, contents: gpu/kernels/*.ipynb }

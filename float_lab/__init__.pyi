@@ -12,11 +12,11 @@ from .quant.quantized import Quantized as Quantized
 from .quant.quantizing import quantize as quantize
 from .quant.scheme import Integer as Integer
 from .quant.scheme import Scheme as Scheme
-from .quant.checks import FlushError as FlushError
-from .quant.checks import QuantizeError as QuantizeError
+from .core.errors import FlushError as FlushError
+from .core.errors import QuantizeError as QuantizeError
 from .quant.metrics import ErrorStats as ErrorStats
-from .tools.comparison import Comparison as Comparison
-from .tools.comparison import compare as compare
+from .conversion.compare import Comparison as Comparison
+from .conversion.compare import compare as compare
 from .hdf5.float_type import FloatType as FloatType
 from .hdf5.reader import open_tensor as open_tensor
 from .hdf5.reader import read_tensor as read_tensor
@@ -40,5 +40,9 @@ from .tools.plots_format import plot_error as plot_error
 from .tools.plots_format import plot_ranges as plot_ranges
 from .tools.plots_format import plot_spacing as plot_spacing
 from .tools.plots_format import plot_values as plot_values
-from .tools.converting import convert as convert
-from .tools.report import Conversion as Conversion
+from .conversion.convert import convert as convert
+from .conversion.report import Conversion as Conversion
+from .conversion.diff import Diff as Diff
+from .conversion.diff import Difference as Difference
+from .conversion.diff import diff as diff
+from .conversion.value_diff import TensorDiff as TensorDiff

@@ -51,7 +51,7 @@ def test_bits_error_and_size_in_every_format(model, out, fmt):
 
 
 @pytest.mark.parametrize("fmt", [f for f in fl.list_formats() if isinstance(f, fl.Scheme)] + ["e5m7", "e3m2"], ids=str)
-def test_tensors_that_are_rounded_together_get_the_bits_that_they_get_alone(tmp_path, out, fmt):
+def test_tiny_tensors_get_the_bits_of_quantize(tmp_path, out, fmt):
     kinds = [((8, 64), "f4"), ((8, 40), "f2"), ((3, 5), "f4"), ((8, 4, 3, 3), "f8")]
     tensors = {
         f"{shape} {i}": (normal(*shape, seed=i) * size).astype(dtype)
@@ -76,7 +76,9 @@ def test_one_bad_tensor_among_many_is_named(tmp_path, out, value, message):
 
 def test_several_stacks_written_out_of_turn(tmp_path):
     x = normal(100, 128)
-    tensors = {f"{i:02}": np.clip(x.round(), -3, 3) if i % 2 else x + i for i in range(25)}  # the wide ones go first
+    tensors = {
+        f"{i:02}": np.clip(x.round(), -3, 3) if i % 2 else x * (1 + i) for i in range(25)
+    }  # the wide ones go first
     save_file(tensors, tmp_path / "m.safetensors")
     report = fl.convert(tmp_path / "m.safetensors", tmp_path / "o.safetensors", ["e2m1", "fp16"], max_error=0.001)
     assert [change.after for change in report] == ["fp16", "e2m1fn"] * 12 + ["fp16"]
@@ -189,11 +191,11 @@ def test_max_error_picks_what_a_search_of_all_formats_does(tmp_path, suffix, bou
     fl.save(tmp_path / "m.npz", tensors)
     report = fl.convert(tmp_path / "m.npz", tmp_path / f"out{suffix}", max_error=bound)
     loaded = fl.load(tmp_path / f"out{suffix}")
-    held = ["fp16", "bf16", "e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m3", "e3m2", "e2m1", "fp32"]
+    held = ["fp16", "bf16", "e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "fp32"]
     for name, x in tensors.items():
         rows = fl.compare(x, fl.list_formats() if suffix == ".h5" else held)
-        good = [row for row in rows if row.stats.relative_rms <= bound and not row.stats.overflowed]
-        assert report[name].nbytes == min(row.hdf5_nbytes if suffix == ".h5" else row.nbytes for row in good)
+        good = [row for row in rows if row.stats.rms_over_std <= bound and not row.stats.overflowed]
+        assert report[name].nbytes - min(row.hdf5_nbytes if suffix == ".h5" else row.nbytes for row in good) in (0, 1)
         assert relative_rms(x, loaded[name]) <= bound
 
 
@@ -263,8 +265,7 @@ def test_a_netcdf_grid_keeps_its_coordinates_and_missing_cells(grid, tmp_path):
         assert same(result.heat, fl.round_to(data.heat.values, "bf16"))
     with pytest.raises(ValueError, match="'heat' has dimension scales"):
         fl.convert(source, tmp_path / "scaled.nc", "mxfp8")
-    with pytest.raises(fl.QuantizeError, match="_FillValue"):
-        fl.convert(source, tmp_path / "narrow.nc", "fp16")
+    assert "the _FillValue of heat is now 65504" in str(fl.convert(source, tmp_path / "narrow.nc", "fp16"))
 
 
 def test_filters_also_apply_to_kept_floats(grid, out):

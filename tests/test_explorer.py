@@ -70,7 +70,25 @@ def test_any_layout_can_be_the_start(fmt):
     assert explorer.format == fl.get_format(fmt) and "0.1 becomes" in explorer.report.value
 
 
-def test_a_sample_keeps_the_one_value_that_overflows():
+def test_the_figures_are_those_of_the_whole_tensor():
+    x = np.random.default_rng(0).normal(0, 0.02, (1024, 1024)).astype(np.float32)
+    x[:20, 0] = np.linspace(1, 9, 20)
+    error = fl.round_to(x, "e4m3fn").astype(np.float64) - x
+    report = fl.explore(x).report.value
+    assert f"{20 * np.log10(np.linalg.norm(x) / np.linalg.norm(error)):.1f} dB" in report
+    assert f"{np.abs(error).max():.3g}" in report
+
+
+@pytest.mark.parametrize("control", [{"rounding": "toward_zero"}, {"saturate": True}], ids=str)
+def test_the_picture_and_the_facts_follow_the_controls(control):
+    explorer = fl.explore(np.float32([1e-3, 0.3, 1000]))
+    picture = explorer.picture.value
+    assert "the largest value" not in explorer.facts.value
+    turn(explorer, **control)
+    assert "the largest value" in explorer.facts.value and explorer.picture.value != picture
+
+
+def test_the_one_value_that_overflows_is_seen():
     x = np.ones((2000, 2000), np.float16).T
     x[1234, 567], x[0, 0] = -1000, np.nan
     explorer = fl.explore(x)

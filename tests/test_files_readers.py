@@ -91,11 +91,25 @@ def test_shards_by_index_or_folder(tmp_path):
         fl.load(tmp_path)
 
 
+def test_the_index_decides_which_shard_a_tensor_comes_from(tmp_path):
+    index = write_sharded(tmp_path, [{"a": np.zeros(2), "c": np.zeros(1)}, {"a": np.ones(2)}])
+    assert fl.load(index)["a"].tolist() == [1, 1]
+    index.unlink()
+    with pytest.raises(ValueError, match="two tensors are named 'a'"):
+        fl.load(tmp_path)
+
+
+def test_stale_shards_beside_a_whole_file(tmp_path):
+    write_sharded(tmp_path, [{"a": np.zeros(2)}, {"b": np.zeros(2)}])
+    fl.save(tmp_path / "model.safetensors", {"a": np.ones(2), "b": np.ones(2)})
+    with pytest.raises(ValueError, match="several checkpoints"):
+        fl.load(tmp_path)
+
+
 def test_inconsistent_shards(tmp_path):
     index = write_sharded(tmp_path, [{"a": normal(2)}, {"a": normal(2), "b": normal(3)}])
-    first, second = sorted(path.name for path in tmp_path.glob("*.safetensors"))
+    first = min(path.name for path in tmp_path.glob("*.safetensors"))
     for places, message in [
-        ({"a": first, "b": second}, "two tensors are named 'a'"),
         ({"b": first}, "lists tensor 'b'"),
         ({"a": f"../{tmp_path.name}/{first}"}, "outside its folder"),
         ({"a": str(tmp_path / first)}, "outside its folder"),
@@ -257,8 +271,9 @@ def test_big_endian_gguf_blocks(tmp_path):
 
 def test_split_gguf(tmp_path):
     write_gguf(tmp_path / "m.gguf", {name: normal(4) for name in "abc"}, split_max_tensors=2)
-    loaded = fl.load(tmp_path / "m-00001-of-00002.gguf")
-    assert list(loaded) == ["a", "b", "c"] and loaded.attrs == {"general.architecture": "llama"}
+    for part in (1, 2):
+        loaded = fl.load(tmp_path / f"m-0000{part}-of-00002.gguf")
+        assert list(loaded) == ["a", "b", "c"] and loaded.attrs == {"general.architecture": "llama"}
 
 
 def test_the_first_file_of_a_split_gguf_is_not_taken_for_the_whole(tmp_path):
@@ -266,7 +281,10 @@ def test_the_first_file_of_a_split_gguf_is_not_taken_for_the_whole(tmp_path):
     (tmp_path / "m-00001-of-00002.gguf").rename(tmp_path / "m.gguf")
     with pytest.raises(ValueError, match="3 tensors, of which 2 were found"):
         fl.open(tmp_path / "m.gguf")
-    assert list(fl.load(tmp_path / "m-00002-of-00002.gguf")) == ["c"]
+    with pytest.raises(FileNotFoundError, match="00001-of-00002"):
+        fl.open(tmp_path / "m-00002-of-00002.gguf")
+    with pytest.raises(ValueError, match="3 tensors, of which 1 were found"):
+        fl.open((tmp_path / "m-00002-of-00002.gguf").rename(tmp_path / "second.gguf"))
 
 
 def test_a_gguf_key_stands_once(tmp_path):

@@ -10,21 +10,16 @@ import xarray
 from hdf5_helpers import NAMED, assert_same, assert_same_bits, every_code, load, normal, write
 
 import float_lab as fl
-from float_lab.hdf5.coordinates import roles
-from float_lab.hdf5.copying import copy_file
-from float_lab.hdf5.fills import FillError
+from float_lab.conversion.coordinates import roles
+from float_lab.conversion.new_markers import FillError
 from float_lab.hdf5.reader import Hdf5Reader
 
 
 def copy(path, fmt, follow_external=False, **options):
     out = path.with_name(f"{fmt}.h5")
-    with Hdf5Reader(path, follow_external) as reader, fl.Writer(out) as writer:
-
-        def convert(name, array):
-            if fmt and roles(reader).get(name) != "coordinate" and "keep" not in name:
-                writer[name] = fl.quantize(array[...], fmt, **options)
-
-        copy_file(reader, writer, convert, **options)
+    with fl.open(path, follow_external) as file:
+        keep = [name for name in file if "keep" in name]
+    fl.convert(path, out, fmt, keep=keep, follow_external=follow_external, **options)
     return out
 
 
@@ -133,7 +128,7 @@ def test_fill_values_mark_the_same_cells(tmp_path, fmt, rounding):
             == np.flatnonzero(x == file["x"].fillvalue).tolist()
             == [1]
         )
-        assert np.flatnonzero(x == attrs["missing_value"]).tolist() == [3]
+        assert np.flatnonzero(x == np.float32(attrs["missing_value"])).tolist() == [3]
         assert np.flatnonzero(x > attrs["valid_max"]).tolist() == [4]
         assert attrs.get_id("_FillValue").get_type() == file["x"].id.get_type()
 
@@ -146,11 +141,9 @@ def test_an_unused_fill_value_out_of_range_is_no_obstacle(tmp_path):
 @pytest.mark.parametrize(
     ("fmt", "values", "attrs", "message"),
     [
-        ("bf16", [-9990, 1], {"_FillValue": -9999}, "-9990 at .* wrongly mark"),
-        ("fp16", [1e-9, 1], {"_FillValue": 0}, "wrongly mark"),
-        ("bf16", [100.2, 1], {"valid_range": [0, 100.1]}, "valid_range .* no longer mark"),
-        ("fp16", [9.97e36, 1], {"_FillValue": 9.97e36}, "overflows fp16.*_FillValue"),
-        ("mxfp4", [-9999, 1], {"missing_value": -9999}, "no longer mark"),
+        ("bf16", [-9990, -9999], {"fillvalue": -9999}, "-9990 becomes -9984 .* wrongly mark"),
+        ("e2m1", [-9999, *fl.decode(np.arange(16), "e2m1")], {"_FillValue": -9999}, "no value left .* _FillValue"),
+        ("mxfp4", [[-9999, 1], [2, 3]], {"missing_value": -9999}, "no longer mark"),
     ],
 )
 def test_fill_values_that_would_change_their_cells(tmp_path, fmt, values, attrs, message):
@@ -187,15 +180,15 @@ def netcdf(tmp_path):
 @pytest.mark.parametrize("fmt", ["bf16", "tf32", "fp16", "fp32"])
 def test_netcdf_from_xarray(netcdf, fmt):
     path, data = netcdf
-    with Hdf5Reader(path) as reader:
-        found = roles(reader)
+    with fl.open(path) as file:
+        found = roles(file)
     assert [name for name in found if found[name] == "gridded"] == ["air", "land", "wind"]
     expected = data.assign(
         {name: data[name].copy(data=fl.round_to(data[name].values, fmt)) for name in ("air", "wind")}
     )
     with xarray.open_dataset(copy(path, fmt), engine="h5netcdf") as converted:
         for name in ("air", "wind"):
-            del converted[name].attrs["float_lab"]
+            converted[name].attrs.pop("float_lab", None)
         del converted.attrs["float_lab"]
         xarray.testing.assert_identical(converted, expected)
         assert converted.encoding["unlimited_dims"] == {"time"}

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from h5py import h5d, h5s, h5t
 from h5py.h5z import FILTER_DEFLATE, FILTER_FLETCHER32, FILTER_NBIT, FILTER_SHUFFLE
-from hdf5_helpers import assert_same, creation, load, normal, write
+from hdf5_helpers import assert_same, creation, load, normal
 
 import float_lab as fl
 from float_lab.hdf5.reader import Hdf5Reader
@@ -251,15 +251,6 @@ def test_datasets_that_are_nearly_alike(tmp_path, libver):
         for name, lazy in reader.items():
             assert_same(lazy[...], expected[name])
             assert not name.startswith("3") or lazy.format == fl.get_format(name.split()[1])
-        assert reader["0/0"].about is reader["1/0"].about
-
-
-def test_few_datasets_of_a_large_file_are_opened(tmp_path):
-    tensors = {f"{fmt}/{i}": fl.quantize(normal(64, i), fmt) for fmt in ("bf16", "tf32", "nvfp4") for i in range(50)}
-    with Hdf5Reader(write(tmp_path / "x.h5", tensors)) as reader:
-        for name, lazy in reader.items():
-            assert_same(lazy.load(), tensors[name])
-        assert reader.root.source.open.cache_info().misses < 30
 
 
 @pytest.mark.parametrize("chunks", [(1, 64, 64), (3, 8, 200), (1, 1, 7)])

@@ -18,7 +18,6 @@ import pytest
 from hdf5_helpers import assert_same, normal, write
 
 import float_lab as fl
-from float_lab.hdf5.headers import read_header
 from float_lab.hdf5.nbit import nbit_pack, nbit_unpack
 from float_lab.hdf5.reader import Hdf5Reader
 
@@ -98,34 +97,16 @@ def mutate_chunk(path, rng):
     return outcome(path, "w", expected)
 
 
-def mutate_header(path, rng):
-    """HDF5 checks a header before we read it, so this is a file that changed in between."""
-    with h5py.File(path, "w", libver=rng.choice(["earliest", "v110"])) as file:
-        dataset = file.create_dataset("w", data=normal(9), compression=rng.choice([None, "gzip"]))
-        dataset.attrs.update({str(i): np.zeros(20) for i in range(rng.integers(4))})
-        address = h5py.h5o.get_info(dataset.id).addr
-    data = path.read_bytes()
-    header = data[address : address + 300]
-    for _ in range(rng.integers(1, 9)):
-        header = mutated(header, rng)
-    path.write_bytes(data[:address] + header + data[address + 300 :] * int(rng.integers(2)))
-    with path.open("rb") as file:
-        fingerprint, _ = read_header(file.fileno(), address)
-    assert fingerprint is None or len(fingerprint) <= 1 << 16
-    return "read" if fingerprint else "refused"
-
-
 def run(folder, seed, rounds):
     resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
     rng, path = np.random.default_rng(seed), Path(folder, "x.h5")
     return {
-        mutate.__name__: Counter(mutate(path, rng) for _ in range(rounds))
-        for mutate in (mutate_label, mutate_chunk, mutate_header)
+        mutate.__name__: Counter(mutate(path, rng) for _ in range(rounds)) for mutate in (mutate_label, mutate_chunk)
     }
 
 
 @pytest.mark.parametrize(("seed", "rounds"), [(0, 200), pytest.param(1, 10_000, marks=pytest.mark.slow)])
-def test_mutated_labels_chunks_and_headers(tmp_path, seed, rounds):
+def test_mutated_labels_and_chunks(tmp_path, seed, rounds):
     command = [sys.executable, __file__, tmp_path, str(seed), str(rounds)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120 + rounds / 10)
     assert result.returncode == 0, result.stderr

@@ -37,7 +37,8 @@ def test_imports_run_one_way():
     assert "float_lab.core.format" in graph["float_lab.quant.layout"]
     graphlib.TopologicalSorter(graph).prepare()
     for name, needs in graph.items():
-        layer, used = name.split(".")[1], {need.split(".")[1] for need in needs}
+        layer, *used = (each.split(".")[1].replace("conversion", "tools") for each in (name, *needs))
+        used = set(used)
         assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), name
         if layer == "gpu" and name != "float_lab.gpu.loading":
             assert not used & {"hdf5", "files"}, name

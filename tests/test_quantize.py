@@ -315,7 +315,7 @@ def test_compare_leaves_out_missing_cells(tmp_path):
     with h5py.File(tmp_path / "grid.nc", "w") as file:
         file["t"] = np.where(x > 0, x, np.float32(9.97e36))
         file["t"].attrs["_FillValue"] = np.float32(9.97e36)
-    assert fl.compare(tmp_path / "grid.nc", "fp16")[0].stats == fl.compare(x.clip(0), "fp16")[0].stats
+    assert fl.compare(tmp_path / "grid.nc", "fp16")[0].stats == fl.compare(x[x > 0], "fp16")[0].stats
 
 
 @pytest.mark.parametrize("name", ["tf32", "e2m1", "e10m5", "mxfp4", "int4_asym", "nvfp4", "fp8_tensor", "fp8_row"])
@@ -365,3 +365,59 @@ def test_long_columns_give_the_bits_of_their_copy(name):
     x = weights((30_011, 45)).T
     ours, copied = (fl.quantize(values, name, "stochastic", seed=3) for values in (x, x.copy()))
     assert all(np.array_equal(ours.parts[part], data) for part, data in copied.parts.items())
+
+
+@pytest.mark.parametrize("name", ["int8_row", "fp8_row"])
+@pytest.mark.parametrize("shape", [(4096, 16), (500, 2, 3), (300, 1)])
+def test_every_row_has_a_scale_of_its_own(name, shape):
+    x = weights(shape) * np.logspace(-8, 0, shape[0], dtype="f4").reshape(-1, *[1] * (len(shape) - 1))
+    q = fl.quantize(x, name)
+    assert q.scales.shape == (shape[0], 1) and q.dequantize().reshape(shape[0], -1).any(1).all()
+
+
+def test_float64_in_gives_float64_out():
+    a, b = fl.round_to([1.0], "bf16"), fl.round_to([1e-9], "bf16")
+    assert fl.round_to(a + b, "bf16", "up").tolist() == [1.0078125]
+    for dtype, expected in {">f8": "f8", "f4": "f4", "f2": "f4", "i8": "f4"}.items():
+        assert (
+            fl.round_to(np.ones((3, 2), dtype).T, "bf16").dtype
+            == fl.round_to(np.ones(3, dtype), "q4_0").dtype
+            == expected
+        )
+
+
+def test_a_generator_as_the_seed_advances():
+    def total(rng):
+        found = np.zeros(100)
+        for _ in range(500):
+            found = fl.round_to(found + 0.993, "bf16", "stochastic", seed=rng)
+        return found
+
+    sums = total(np.random.default_rng(1))
+    assert abs(sums.mean() - 496.5) < 5 and sums.std() < 25 and np.array_equal(sums, total(np.random.default_rng(1)))
+
+
+def test_masks_are_found_wherever_they_hide(tmp_path):
+    import dask.array
+    import netCDF4
+
+    masked = np.ma.masked_equal([[1.0, -999], [3, 4]], -999)
+    with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
+        file.createDimension("n", 2)
+        file.createVariable("v", "f4", ("n", "n"), fill_value=-999)[:] = masked
+        for given in (
+            file["v"],
+            dask.array.from_array(masked),
+            list(masked),
+            [[list(masked[0])]],
+            (masked[1], masked[0]),
+        ):
+            for use in (
+                lambda x: fl.quantize(x, "bf16"),
+                lambda x: fl.save(tmp_path / "x.h5", {"x": x}),
+                fl.gpu.tensor,
+            ):
+                with pytest.raises((ValueError, TypeError), match="masked values"):
+                    use(given)
+        file["v"][0, 1] = 2
+        assert fl.round_to(file["v"], "bf16").tolist() == [[1, 2], [3, 4]]

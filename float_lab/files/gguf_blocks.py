@@ -74,7 +74,14 @@ class _Decoded(LazyArray):
             raise ValueError(f"tensor {name!r} has type {kind}, which the installed gguf package does not know")
         self._kind, (self._block, self._stride) = kind, sizes[kind]
         self._data = file.span(name, offset, _block_count(name, shape, self._block) * self._stride)
-        self.stored_as, self.stored_nbytes = _gguf_package(name).GGMLQuantizationType(kind).name, self._data.nbytes
+
+    @property
+    def stored_as(self) -> str:
+        return _gguf_package(self.name).GGMLQuantizationType(self._kind).name
+
+    @property
+    def stored_nbytes(self) -> int:
+        return self._data.nbytes
 
     def read(self, start: int, stop: int) -> np.ndarray:
         gguf, low = _gguf_package(self.name), start // self._block

@@ -8,24 +8,18 @@ __all__ = ['File', 'open', 'Tensors', 'load']
 # %% ../../nbs/files/07_opening.ipynb #05d97788
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import h5py
-
-from .flat import Contents, OpenFile, stored_size
-from .gguf_file import read_gguf
-from .numpy_file import read_npy, read_npz
-from .safetensors_file import read_safetensors
-from .shards import checkpoint_in, read_index, read_shards
-from ..hdf5.reader import Hdf5Reader
-from ..hdf5.types import disk_nbytes
+from ..core.atomic import absolute
+from ..core.interrupts import holding_interrupts
+from ..core.metadata import is_plain
+from .file_type import Contents, FileType, Opener, file_types
+from .flat import OpenFile
+from .types.shards import SHARDS, checkpoint_in, read_shards
 from ..quant.lazy import LazyArray, check_claims
 
 # %% ../../nbs/files/07_opening.ipynb #4739d558
-_SIGNATURES = {b"\x89HDF\r\n\x1a\n": "HDF5", b"\x93NUMPY": "npy", b"PK\x03\x04": "npz", b"PK\x05\x06": "npz"}
-_SIGNATURES |= {b"GGUF": "GGUF"}
 _MISTAKES = {
     b"version https://git-lfs": "it is a Git LFS pointer, not the file itself: run `git lfs pull`",
     b"CDF": "it is classic netCDF, which is not HDF5: `nccopy -k nc4` makes it netCDF-4",
@@ -33,72 +27,76 @@ _MISTAKES = {
 }
 
 
-def _kind_of(file: OpenFile) -> str:
-    head = file.span("", 0, min(file.size, 64))[:].tobytes()
-    if head[4:9] == b"\0\0\0\0{":  # first, since the length before it can look like any signature
-        return "safetensors"
-    for signature, kind in _SIGNATURES.items():
-        if head.startswith(signature):
+def _type_of(file: OpenFile) -> FileType:
+    head = file.read(0, min(file.size, 64)).tobytes()
+    for kind in file_types():
+        if kind.recognise(file, head):
             return kind
-    if h5py.is_hdf5(file.path):  # behind a user block
-        return "HDF5"
-    if head[4:8] == b"\0\0\0\0" and head[8:].lstrip().startswith(b"{"):
-        return "safetensors"
-    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") or (head and file.path.suffix == ".json"):
-        return "safetensors index"
-    unknown = "it is not an HDF5, safetensors, .npy, .npz or GGUF file" if head else "it is empty"
-    raise ValueError(next((why for start, why in _MISTAKES.items() if head.startswith(start)), unknown))
+    unknown = f"it is none of the types that can be read: {', '.join(kind.name for kind in file_types())}"
+    raise ValueError(
+        next((why for start, why in _MISTAKES.items() if head.startswith(start)), unknown if head else "it is empty")
+    )
 
 # %% ../../nbs/files/07_opening.ipynb #3edcfed5
 class File(Mapping[str, LazyArray]):
     "An open file: a mapping from names to lazy arrays, with the file's `attrs`. `fl.open` makes one."
 
     def __init__(self, path: str | os.PathLike[str], follow_external: bool = False) -> None:
-        self.path = Path(path).expanduser()
-        self.hdf5: Hdf5Reader | None = None
-        self._files: list[OpenFile] = []
-        with ExitStack() as self._closing:
-            self.kind, self._contents = self._read()
-            if self.kind == "HDF5":
-                self.hdf5 = self._closing.enter_context(Hdf5Reader(self.path, follow_external))
-            self._closing = self._closing.pop_all()
-        self._arrays: Mapping[str, LazyArray] = self._contents.arrays if self.hdf5 is None else self.hdf5
+        self.path, self.opener = Path(path).expanduser(), Opener(follow_external)
+        self.contents: Any = Contents()
+        try:
+            with holding_interrupts():
+                self.type, self.contents = _read(self.path, self.opener)
+        except BaseException:
+            self.close()
+            raise
+        self._reopening = absolute(path), follow_external, [file.stamp for file in self.opener.files]
+
+    @property
+    def kind(self) -> str:
+        "The name of its type."
+        return self.type.name
 
     @property
     def attrs(self) -> dict[str, Any]:
         "The file's attributes, or metadata."
-        return self._contents.attrs if self.hdf5 is None else self.hdf5.attrs
+        return self.contents.attrs
 
     @property
     def file_size(self) -> int:
         "Bytes of the file, with all its shards."
-        return sum(file.size for file in self._files)
+        return sum({file.path: file.size for file in self.opener.files}.values())
 
     def data_size(self, array: LazyArray) -> int:
         "Bytes that one of the file's arrays takes in it, before any compression."
-        return disk_nbytes(array.layout) if self.hdf5 is not None and array.layout else stored_size(array)
+        return array.stored_nbytes
 
     def load(self) -> "Tensors":
         "Read every tensor."
-        arrays = dict(self._arrays)
+        arrays = dict(self.contents)
         check_claims(arrays.values())
-        return Tensors({name: array.load() for name, array in arrays.items()}, self.attrs)
+        loaded = Tensors({name: array.load() for name, array in arrays.items()}, self.attrs)
+        own = {name: {key: value for key, value in x.attrs.items() if is_plain(value)} for name, x in arrays.items()}
+        loaded._own = {name: (loaded[name], attrs) for name, attrs in own.items() if attrs}
+        return loaded
 
     def close(self) -> None:
         "Close the file. Its arrays can no longer be read."
-        self._closing.close()
+        with holding_interrupts():
+            for each in (self.contents, *self.opener.files):
+                each.close()
 
     def __getitem__(self, name: str) -> LazyArray:
         try:
-            return self._arrays[name]
+            return self.contents[name]
         except KeyError:
             raise KeyError(f"{self.path} has no tensor {name!r}") from None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
+        return iter(self.contents)
 
     def __len__(self) -> int:
-        return len(self._arrays)
+        return len(self.contents)
 
     def __enter__(self) -> "File":
         return self
@@ -106,42 +104,43 @@ class File(Mapping[str, LazyArray]):
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, self._reopening
+
     def __repr__(self) -> str:
-        state = f"{len(self):,} tensor{'s' * (len(self) != 1)}" if self._files[0].close.alive else "closed"
+        state = "closed" if self.opener.files[0].closed else f"{len(self):,} tensor{'s' * (len(self) != 1)}"
         return f"<{self.kind} file {self.path.name!r}: {state}>"
 
     def _repr_html_(self) -> str | None:
         from float_lab.tools.listing import file_html
 
-        return file_html(self) if self._files[0].close.alive else None
+        return None if self.opener.files[0].closed else file_html(self)
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)
 
-    def _open(self, path: Path) -> OpenFile:
-        if path.exists() and not path.is_file():
-            raise ValueError("it is not a regular file")
-        self._files.append(file := OpenFile(path))
-        self._closing.callback(file.close)
-        return file
 
-    def _read(self) -> tuple[str, Contents]:
-        paths = checkpoint_in(self.path) if self.path.is_dir() else [self.path]
-        try:
-            if len(paths) > 1:
-                return "sharded safetensors", read_shards(paths, self._open)
-            file = self._open(paths[0])
-            kind = _kind_of(file)
-            if kind == "safetensors index":
-                return "sharded safetensors", read_index(file, self._open)
-            if kind == "GGUF":
-                return kind, read_gguf(file, self._open)
-            return kind, Contents() if kind == "HDF5" else _READERS[kind](file)
-        except ValueError as error:
-            raise ValueError(f"{self.path}: {error}") from None
+def _read(path: Path, opener: Opener) -> tuple[FileType, Any]:
+    "The type and the contents of the file, or of the checkpoint in the folder, at `path`."
+    paths = checkpoint_in(path) if path.is_dir() else [path]
+    try:
+        kind = SHARDS if len(paths) > 1 else _type_of(opener(paths[0]))
+        contents = read_shards(paths, opener) if len(paths) > 1 else kind.read(opener.files[0], opener)
+    except ValueError as error:
+        raise ValueError(str(error) if str(error).startswith(f"{absolute(path)}: ") else f"{path}: {error}") from None
+    for key, value in contents.attrs.items() if isinstance(contents, Contents) else ():
+        name, _, own = key.rpartition("/")
+        if name in contents:
+            contents[name].attrs[own] = value
+    return kind, contents
 
 
-_READERS = {"safetensors": read_safetensors, "npy": read_npy, "npz": read_npz}
+def _reopened(path: Path, follow_external: bool, stamps: list[Any]) -> File:
+    file = File(path, follow_external)
+    if file._reopening[2] != stamps:
+        file.close()
+        raise ValueError(f"{path} has changed since it was opened")
+    return file
 
 # %% ../../nbs/files/07_opening.ipynb #4f1c2ebe
 def open(
@@ -158,13 +157,21 @@ class Tensors(dict[str, Any]):
     def __init__(self, tensors: Any = (), attrs: Mapping[str, Any] | None = None) -> None:
         super().__init__(tensors)
         self.attrs = dict(getattr(tensors, "attrs", {}) if attrs is None else attrs)
+        self._own: dict[str, tuple[Any, dict[str, Any]]] = dict(getattr(tensors, "_own", {}))
+
+    def attrs_of(self, name: str) -> dict[str, Any]:
+        "The attributes that a tensor was loaded with. One that has been replaced since has none."
+        loaded, attrs = self._own.get(name, (None, {}))
+        return attrs if self[name] is loaded else {}
 
     def copy(self) -> "Tensors":
         "A shallow copy, with the attributes."
         return Tensors(self)
 
     def __or__(self, other: Any) -> "Tensors":  # type: ignore[override]
-        return Tensors({**self, **other}, self.attrs | getattr(other, "attrs", {}))
+        joined = Tensors({**self, **other}, self.attrs | getattr(other, "attrs", {}))
+        joined._own = self._own | getattr(other, "_own", {})
+        return joined
 
     def _repr_html_(self) -> str | None:
         from float_lab.tools.listing import tensors_html

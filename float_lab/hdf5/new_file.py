@@ -8,15 +8,15 @@ __all__ = ['PatientFile', 'new_file']
 # %% ../../nbs/hdf5/16_new_file.ipynb #203ef9e7
 import io
 import os
-import signal
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import h5py
 
 from ..core.atomic import replacing
+from ..core.interrupts import holding_interrupts
 
 # %% ../../nbs/hdf5/16_new_file.ipynb #f41a4601
 class PatientFile(io.FileIO):
@@ -64,30 +64,25 @@ class PatientFile(io.FileIO):
 # %% ../../nbs/hdf5/16_new_file.ipynb #20b2363c
 @contextmanager
 def new_file(
-    path: str | os.PathLike[str], overwrite: bool, user_block: bytes = b""
+    path: str | os.PathLike[str],
+    overwrite: bool,
+    user_block: bytes = b"",
+    libver: tuple[str, str] = ("v110", "v110"),  # the oldest and the newest HDF5 whose structures it may use
+    check: Callable[[Path], None] | None = None,  # given the finished file, before it is committed
 ) -> Iterator[tuple[h5py.File, PatientFile]]:
     "An empty HDF5 file and the file under it. It becomes `path` if the block ends without an error."
-    with replacing(path, overwrite) as partial, PatientFile(partial, os.fspath(path)) as disk:
-        room = max(512, 1 << (len(user_block) - 1).bit_length()) if user_block else None
-        file = h5py.File(disk, "w", libver=("v110", "v110"), track_order=True, rdcc_nslots=521, userblock_size=room)
-        try:
-            yield file, disk
-        finally:
-            _close(file)
-        disk.seek(0)
-        disk.write(user_block)
-        disk.check()
+    with replacing(path, overwrite) as partial:
+        with PatientFile(partial, os.fspath(path)) as disk:
+            room = max(512, 1 << (len(user_block) - 1).bit_length()) if user_block else None
 
-
-def _close(file: h5py.File) -> None:
-    "Close a file, and hold Ctrl-C back until that is done: to HDF5 it would be one more failed write."
-    if threading.current_thread() is not threading.main_thread():
-        return file.close()
-    pressed = []
-    handler = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
-    try:
-        file.close()
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if pressed:
-        signal.raise_signal(signal.SIGINT)
+            file = h5py.File(disk, "w", libver=libver, track_order=True, rdcc_nslots=521, userblock_size=room)
+            try:
+                yield file, disk
+            finally:
+                with holding_interrupts():  # to HDF5, Ctrl-C would be one more failed write
+                    file.close()
+            disk.seek(0)
+            disk.write(user_block)
+            disk.check()
+        if check:
+            check(partial)

@@ -8,6 +8,7 @@ __all__ = ['Found', 'Hdf5Reader', 'open_tensor', 'read_tensor', 'open_in', 'is_t
 # %% ../../nbs/hdf5/13_reader.ipynb #b5850dc6
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,13 +16,14 @@ import h5py
 import numpy as np
 from h5py import h5g
 
-from .chunks import RECENT
-from .descriptions import Description, description_inside
+from ..core.atomic import absolute
+from ..core.ranges import read_into
+from .descriptions import Description, outside
 from .labels import entry, labelled_layout, read_label
-from .links import Elsewhere, is_folder, path_of, resolve, walk
+from .links import Elsewhere, Link, is_folder, path_of, resolve, walk
 from .nodes import FILE_ERRORS, Node, Source, attribute, naming_errors
 from .tensors import ExternalArray, Hdf5Array, OtherArray, ScaledArray, StoredArray
-from ..quant.layout import Layout
+from .types import is_netcdf
 from ..quant.quantized import Quantized
 
 Found = Node | Elsewhere | None
@@ -31,18 +33,23 @@ class Hdf5Reader(Mapping[str, Hdf5Array]):
     "The tensors of an HDF5 file by their slash paths, as lazy arrays."
 
     def __init__(self, path: str | os.PathLike[str], follow_external: bool = False) -> None:
-        self.follow_external = follow_external
+        self.follow_external, self.path = follow_external, str(absolute(path))
         self._latest: Hdf5Array | None = None  # a loop over `file[name][i]` then finds the chunks only once
-        self.path = os.path.abspath(os.path.expanduser(path))
-        with open(self.path, "rb"), naming_errors(self.path):  # Python has the better errors for a missing file
-            self.file = h5py.File(self.path, "r", rdcc_nslots=2053, rdcc_nbytes=RECENT.budget)
-            try:
-                self.root = Node(Source.of(h5g.open(self.file.id, b"/"), compare_headers=True))
+        with ExitStack() as stack:
+            stream = stack.enter_context(open(self.path, "rb"))  # Python has the better errors for a missing file
+            nameless = not os.fstat(stream.fileno()).st_nlink  # as a new file is: HDF5 cannot open that by itself
+            with naming_errors(self.path):
+                self.file = h5py.File(stream if nameless else self.path, "r", rdcc_nslots=2053, rdcc_nbytes=32 << 20)
+                stack.callback(self.file.close)
+                anchor = h5g.open(self.file.id, b"/")
+                self.root = Node(Source(anchor, self.path, stream.fileno()) if nameless else Source.of(anchor))
                 self.spellings = _spellings(read_label(self.file.id))
-                self._reduced = partial(_reduced, self.root.source, "/", follow_external)
-            except BaseException:
-                self.close()
-                raise
+                self.is_netcdf = is_netcdf(self.path) or h5py.h5a.exists(anchor, b"_NCProperties")
+            self._reduced = partial(_reduced, self.root.source, "/", follow_external)
+            closing = stack.pop_all()
+        if not nameless:
+            stream.close()
+        self.close = closing.close
 
     @cached_property
     def attrs(self) -> dict[str, Any]:
@@ -54,24 +61,27 @@ class Hdf5Reader(Mapping[str, Hdf5Array]):
     def user_block(self) -> bytes:
         "What another program keeps at the start of the file, where HDF5 leaves room for that."
         size = self.file.userblock_size
-        return os.pread(self.file.id.get_vfd_handle(), size, 0) if size else b""
+        return read_into(self.root.source.fd or 0, 0, np.empty(size, np.uint8)).tobytes()
 
     @cached_property
-    def nodes(self) -> dict[str, Found]:
-        "The path of every link in the file, and what it leads to."
+    def links(self) -> dict[str, Link]:
+        "Every link in the file, by its path."
         with naming_errors(self.path):
             return dict(walk(self._root, self.follow_external))
 
-    def close(self) -> None:
-        "Close the file. Its lazy arrays can no longer be read."
-        self.file.close()
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        "The object that each path leads to, with the root under the empty one."
+        return {"": self._root} | {
+            path: link.found for path, link in self.links.items() if isinstance(link.found, Node)
+        }
 
     def __getitem__(self, name: str) -> Hdf5Array:
         root, array = self._root, self._latest
         if array is None or array.name != name:
             listed = vars(self).get("_tensors", {}).get(name)
             array = open_in(root, name, self.follow_external, listed)
-            array.reduced, self._latest = self._reduced, array
+            array.reduced, array.is_netcdf, self._latest = self._reduced, self.is_netcdf, array
         return array
 
     def __contains__(self, name: object) -> bool:
@@ -93,7 +103,7 @@ class Hdf5Reader(Mapping[str, Hdf5Array]):
     @cached_property
     def _tensors(self) -> dict[str, Found]:
         with naming_errors(self.path):
-            return {self.spellings.get(path, path): found for path, found in self.nodes.items() if is_tensor(found)}
+            return {self.spellings.get(path, path): to.found for path, to in self.links.items() if is_tensor(to.found)}
 
     @property
     def _root(self) -> Node:
@@ -141,7 +151,7 @@ def is_tensor(found: Found) -> bool:
     if found.kind != h5g.DATASET:
         return found.kind == h5g.GROUP and not is_folder(found)
     try:
-        return not found.recall(_is_bare_dimension)
+        return not _is_bare_dimension(found.low)
     except FILE_ERRORS:  # reading it reports the fault, and the other tensors can still be listed
         return True
 
@@ -155,11 +165,12 @@ def _tensor(group: Node, found: Node | Elsewhere, name: str, follow_external: bo
     if isinstance(found, Elsewhere):
         return ExternalArray(group, name, found.what)
     if found.kind == h5g.DATASET:
-        about = found.recall(Description) if follow_external else found.recall(description_inside)
-        if isinstance(about, Elsewhere):
-            return ExternalArray(group, name, about.what)
+        plist = found.low.get_create_plist()
+        if not follow_external and (place := outside(plist)):
+            return ExternalArray(group, name, place.what)
+        about = Description(found.low, plist)
         return StoredArray(found, name, about) if about.element else OtherArray(found, name, about)
-    layout, members = found.recall(_scaled_layout), {}
+    layout, members = labelled_layout(read_label(found.low)), {}
     for part, nbytes in layout.part_nbytes.items():
         child = resolve(found, part, follow_external)
         is_data = isinstance(child, Elsewhere) or (child is not None and child.kind == h5g.DATASET)
@@ -170,10 +181,6 @@ def _tensor(group: Node, found: Node | Elsewhere, name: str, follow_external: bo
             raise ValueError(f"{layout.format} of shape {layout.shape} needs a dataset {part!r} of {nbytes:,} bytes")
         members[part] = member
     return ScaledArray(found, name, layout, members)
-
-
-def _scaled_layout(low: Any) -> Layout:
-    return labelled_layout(read_label(low))
 
 
 def _spellings(label: dict[str, Any]) -> dict[str, str]:

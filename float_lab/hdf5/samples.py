@@ -46,6 +46,6 @@ def write_samples(path: str | os.PathLike[str], overwrite: bool = False) -> None
             for probe, (description, numbers) in probes(f).items():
                 place, ramp = f"probes/{name}/{probe}", probe == "ramp"
                 q = Quantized.from_codes(encode(numbers.clip(f.min, f.max) if ramp else numbers, f), f)
-                with writer.packed(place, q.layout, Creation(committed=committed.id)) as sink:
+                with writer.packed(place, q.layout, Creation(datatype=committed.id)) as sink:
                     sink.write(q.parts)
                 writer.file[place].attrs.update(description=description, input=numbers, min=f.min, max=f.max)

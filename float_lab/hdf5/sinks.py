@@ -8,8 +8,10 @@ __all__ = ['Creation', 'DatasetSink', 'PackedSink']
 # %% ../../nbs/hdf5/14_sinks.ipynb #559f28c2
 import math
 import threading
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +20,15 @@ from h5py.h5z import FILTER_DEFLATE, FILTER_NBIT
 
 from ..core.format import Format
 from ..core.packing import unpack
-from ..core.ranges import box_shape, flat_boxes
+from ..core.ranges import Box, box_shape, flat_boxes
 from ..core.threads import map_spans
 from ..formats.ieee import fp16
 from .chunks import CHUNK, Filters, Runs, chunk_shape
 from .elements import Element
 from .labels import tensor_label, write_label
 from .nbit import nbit_pack
-from .storage import box_spaces
 from .types import stored_type
+from .verbatim import box_spaces
 from .widening import widening
 from ..quant.layout import Layout
 
@@ -39,7 +41,20 @@ class Creation(NamedTuple):
     limits: tuple[int, ...] | None = None  # how far each axis may grow
     fill: str | None = None  # the fill value, as `float.hex` gives it, which tells -0 from 0
     ordered_attributes: bool = False
-    committed: Any = None  # the dataset's type, as stored under a name in the file
+    datatype: Any = None  # the HDF5 type to use, such as one that is stored under a name in the file
+    chunks: tuple[int, ...] | None = None  # with `boxes`, the shape of a chunk
+    boxes: list[Box] | None = None  # the only chunks to write; their values come one box after another
+
+
+class _ListedRuns:
+    "Where each of some boxes starts, if their values lie end to end."
+
+    def __init__(self, boxes: list[Box], chunks: tuple[int, ...]) -> None:
+        self.starts = [0, *accumulate(math.prod(box_shape(box)) for box in boxes)]
+        self.start_of, self.length = self.starts.__getitem__, math.prod(chunks)
+
+    def index_of(self, position: int) -> int:
+        return bisect_right(self.starts, position) - 1
 
 
 class _Plan:
@@ -49,9 +64,10 @@ class _Plan:
         kind = fp16 if how.netcdf and isinstance(kind, np.dtype) and kind == np.float16 else kind
         if isinstance(kind, Format):
             t = stored_type(kind, how.netcdf)
-            self.element, self.type, self.bits = Element.of(t), how.committed or t.datatype().id, kind.bits
+            self.element, self.type, self.bits = Element.of(t), how.datatype or t.datatype().id, kind.bits
         else:
-            self.element, self.type, self.bits = Element.of(kind), h5t.py_create(kind, logical=True), 8 * kind.itemsize
+            self.element, self.bits = Element.of(kind), 8 * kind.itemsize
+            self.type = how.datatype or h5t.py_create(kind, logical=True)
         wide = widening(kind) if isinstance(kind, Format) else None
         self.wide = wide if wide and (wide.needed or self.element.padded) else None  # None if bytes are stored as given
         self.shape, self.size, self.filters = shape, math.prod(shape), how.filters
@@ -59,40 +75,57 @@ class _Plan:
         self.plist.set_obj_track_times(False)
         pipeline = how.filters.pipeline(self.element.padded) if shape and self.size else ()
         self.chunks = chunk_shape(tuple(max(length, 1) for length in shape)) if pipeline or how.limits else None
-        self.runs = Runs.of(shape, self.chunks) if self.chunks else Runs(self.size, CHUNK)
+        self.runs: Any = Runs.of(shape, self.chunks) if self.chunks else Runs(self.size, CHUNK)
+        self.boxes, self.padding = how.boxes, np.zeros(max(self.element.size, 8), np.uint8)
+        if how.boxes is not None and how.chunks:
+            self.chunks, self.runs = how.chunks, _ListedRuns(how.boxes, how.chunks)
+            self.size = self.runs.starts[-1]
         self.packed, self.as_is = FILTER_NBIT in pipeline, not (self.chunks or self.wide)
         if self.chunks:
             self.plist.set_chunk(self.chunks)
         for code in pipeline:
             self.plist.set_filter(code, 0, (how.filters.gzip,) if code == FILTER_DEFLATE else ())
         if how.fill is not None:
-            self.plist.set_fill_value(np.array(float.fromhex(how.fill)))
+            self.plist.set_fill_value(fill := np.array(float.fromhex(how.fill)))
+            self.padding[:8] = fill.reshape(1).view(np.uint8)
+            h5t.convert(h5t.NATIVE_DOUBLE, self.type, 1, self.padding)
+        self.padding = self.padding[: self.element.size]
         if how.ordered_attributes:
             self.plist.set_attr_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED)
 
-    def stored(self, data: np.ndarray, start: int, stop: int) -> np.ndarray:
-        "The bytes on disk for one run: values `start` to `stop` of `data`."
+    def stored(self, data: np.ndarray, base: int, start: int, stop: int) -> np.ndarray:
+        "The bytes on disk for the values from `start` to `stop`. `data` begins with the value `base`."
         element = self.element
         if self.wide:
-            fields = self.wide.widen(unpack(data, self.bits, stop - start, start))
+            fields = self.wide.widen(unpack(data, self.bits, stop - start, start - base))
             if self.packed:
-                return self.filters.apply(nbit_pack(fields, element.width, self.runs.length), element.size)
+                fields = self._whole_chunk(fields, start, element.from_bytes(self.padding))
+                return self.filters.apply(nbit_pack(fields, element.width, fields.size), element.size)
             data = element.to_bytes(fields)
         else:
-            data = data[start * element.size : stop * element.size]
-        if not self.chunks:
-            return data
-        missing = self.runs.length * element.size - data.size
-        return self.filters.apply(np.pad(data, (0, missing)) if missing else data, element.size)
+            data = data[(start - base) * element.size : (stop - base) * element.size]
+        return self.filters.apply(self._whole_chunk(data, start, self.padding), element.size) if self.chunks else data
+
+    def _whole_chunk(self, values: np.ndarray, start: int, padding: np.ndarray) -> np.ndarray:
+        "A chunk at an edge is stored whole. The rest holds the fill value, which shows if the dataset grows."
+        if values.size == self.runs.length * padding.size:
+            return values
+        whole = np.tile(padding.astype(values.dtype), self.runs.length)
+        if self.boxes and self.chunks:
+            sides = box_shape(self.boxes[self.runs.index_of(start)])
+            whole.reshape(*self.chunks, -1)[tuple(map(slice, sides))] = values.reshape(*sides, -1)
+        else:
+            whole[: values.size] = values
+        return whole
 
 
-_kept_plan = lru_cache(maxsize=256, typed=True)(_Plan)
+_kept_plan: Any = lru_cache(maxsize=256, typed=True)(_Plan)
 
 
 def _plan(shape: tuple[int, ...], kind: Format | np.dtype, how: Creation) -> _Plan:
     # Equal types can differ in h5py's metadata, which makes an enumeration of an integer.
     special = isinstance(kind, np.dtype) and (kind.metadata or kind.names)
-    return _Plan(shape, kind, how) if special or how.committed else _kept_plan(shape, kind, how)
+    return _Plan(shape, kind, how) if special or how.datatype or how.boxes is not None else _kept_plan(shape, kind, how)
 
 # %% ../../nbs/hdf5/14_sinks.ipynb #19c4781e
 class DatasetSink:
@@ -123,8 +156,7 @@ class DatasetSink:
         data, base = np.concatenate([*self.waiting, data]) if self.waiting else data, self.done // 8 * 8
         if plan.as_is:
             self._put(self.done, stop, data)
-        elif plan.size <= runs.length:
-            self._put(0, stop, plan.stored(data, 0, stop))
+
         else:
             first, last = runs.index_of(self.done), runs.index_of(stop - 1) + 1
             for batch in range(first, last, 64):
@@ -155,7 +187,7 @@ class DatasetSink:
                 written += 1
 
         def work(i: int, _: int) -> None:
-            ready[i] = self.plan.stored(data, edges[i] - base, edges[i + 1] - base)
+            ready[i] = self.plan.stored(data, base, edges[i], edges[i + 1])
             if threading.get_ident() == caller:
                 write_ready()
 
@@ -165,7 +197,9 @@ class DatasetSink:
     def _put(self, start: int, stop: int, data: np.ndarray) -> None:
         "Write the stored bytes of a chunk, or of any range of contiguous data."
         plan = self.plan
-        if plan.chunks:
+        if plan.boxes:
+            self.low.write_direct_chunk(tuple(side.start for side in plan.boxes[plan.runs.index_of(start)]), data)
+        elif plan.chunks:
             corner = tuple(map(int, np.unravel_index(start, plan.shape))) if start else (0,) * len(plan.shape)
             self.low.write_direct_chunk(corner, data)
         elif stop - start == plan.size:

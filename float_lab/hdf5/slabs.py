@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..core.arrays import real_array
+from ..core.interrupts import holding_interrupts
 from ..quant.extremes import Extremes, needs_extremes
 from ..quant.layout import Layout
 from ..quant.lazy import SLAB
@@ -56,7 +57,8 @@ class SlabWriter:
     @contextmanager
     def _naming(self) -> Iterator[None]:
         try:
-            yield
+            with holding_interrupts():
+                yield
         except (ValueError, TypeError) as error:
             error.args = (f"tensor {self.name!r}: {error}",)
             raise

@@ -19,14 +19,16 @@ from h5py.h5z import FILTER_DEFLATE
 from ..core.format import Format
 from ..core.indexing import Picks
 from ..core.packing import pack
-from ..core.ranges import Box, flat_boxes
+from ..core.ranges import Box, box_shape, flat_boxes
 from ..core.threads import map_spans
 from ..core.values import decode_codes
 from .chunks import CHUNK, OUR_FILTERS
 from .descriptions import Description
 from .elements import in_order, is_orderly
 from .nodes import FILE_ERRORS, Node, naming_errors
-from .storage import Chunked, Contiguous, Storage, check_filters_installed, storage_of
+from .storage import Chunked, Contiguous, Storage, check_filters_installed, storage_of, written_boxes
+from .types import disk_nbytes
+from .verbatim import has_pointers, verbatim
 from .widening import TABLE_BITS
 from ..quant.layout import Layout
 from ..quant.lazy import ByteRanges, LazyArray
@@ -77,9 +79,13 @@ class Hdf5Array(LazyArray):
 
     @property
     @_reading
-    def attrs(self) -> Mapping[str, Any]:
+    def attrs(self) -> dict[str, Any]:
         "The tensor's HDF5 attributes."
         return self.node.attrs
+
+    @property
+    def stored_nbytes(self) -> int:
+        return disk_nbytes(self.layout) if self.layout else self.nbytes
 
     def extents(self) -> dict[str, Extents] | None:
         "For each part, where its bytes are in the file; None if they cannot be used as they lie."
@@ -92,7 +98,19 @@ class Hdf5Array(LazyArray):
 class DatasetArray(Hdf5Array):
     "A lazy array that is one dataset."
 
-    about: Description
+    def __init__(self, node: Node, name: str, about: Description, shape: tuple[int, ...], dtype: Any) -> None:
+        super().__init__(node, name, shape, dtype, about.layout)
+        self.about, self.fill = about, about.fill
+
+    @property
+    @_reading
+    def disk_nbytes(self) -> int:
+        return self.stored_nbytes if self.about.outside else self.node.low.get_storage_size()
+
+    @cached_property
+    @_reading
+    def written(self) -> list[Box] | None:
+        return written_boxes(self.node.low, self.about)
 
     @property
     def unbacked(self) -> int:
@@ -106,7 +124,7 @@ class DatasetArray(Hdf5Array):
         node, about = self.node, self.about
         filters = {code for code, *_ in about.pipeline}
         ratio = 1 << 16 if filters - set(OUR_FILTERS) else 1100 if FILTER_DEFLATE in filters else 1
-        stored = min(node.piece.nbytes if node.piece else node.low.get_storage_size(), node.source.size)
+        stored = min(node.low.get_storage_size(), node.source.size)
         most = 8 * stored * ratio // (about.element.width if about.element else 1)
         return max(self.size - most, 0) * self.dtype.itemsize
 
@@ -118,8 +136,7 @@ class StoredArray(DatasetArray):
     _asked = 0  # values read while the chunks have not been listed
 
     def __init__(self, node: Node, name: str, about: Description) -> None:
-        super().__init__(node, name, about.shape, about.dtype, about.layout)
-        self.about = about
+        super().__init__(node, name, about, about.shape, about.dtype)
 
     @property
     def parts(self) -> Mapping[str, Any]:
@@ -219,6 +236,10 @@ class ScaledArray(Hdf5Array):
     def unbacked(self) -> int:
         return self.size * 4 if any(member.unbacked for member in self.members.values()) else 0
 
+    @property
+    def disk_nbytes(self) -> int:
+        return sum(member.disk_nbytes for member in self.members.values())
+
     def extents(self) -> dict[str, Extents] | None:
         found = {part: (member.extents() or {}).get("codes") for part, member in self.members.items()}
         return {part: each for part, each in found.items() if each} if all(found.values()) else None
@@ -230,9 +251,19 @@ class OtherArray(DatasetArray):
     reads_boxes = True
 
     def __init__(self, node: Node, name: str, about: Description) -> None:
-        dtype = node.low.dtype
-        super().__init__(node, name, ((0,) if about.shape is None else about.shape) + dtype.shape, dtype.base)
-        self.about, self.axes = about, self.ndim - dtype.ndim  # the later ones are those of an array type
+        try:
+            dtype, self._opaque = node.low.dtype, False
+        except (TypeError, ValueError, KeyError):  # NumPy has no such type
+            dtype, self._opaque = np.dtype(f"V{node.low.get_type().get_size()}"), True
+        shape = (0,) if about.shape is None else about.shape
+        super().__init__(node, name, about, shape + dtype.shape, dtype.base)
+        self.axes = len(shape)  # the later ones are those of an array type
+
+    @property
+    def not_floats(self) -> str | None:
+        if self.axes < self.ndim:
+            return "an array in each cell"
+        return "without values" if self.about.shape is None else super().not_floats
 
     def read(self, start: int, stop: int) -> np.ndarray:
         boxes = flat_boxes(self.shape, start, stop)
@@ -240,6 +271,11 @@ class OtherArray(DatasetArray):
 
     @_reading
     def read_box(self, box: Box) -> np.ndarray:
+        if self._opaque:
+            if has_pointers(self.node.low.get_type()):
+                raise ValueError("h5py cannot read its type")
+            with verbatim(self.node.low, box) as data:
+                return data.view(self.dtype).reshape(box_shape(box))
         dataset, text = h5py.Dataset(self.node.low), h5py.check_string_dtype(self.dtype)
         values = dataset.asstr("utf-8", "surrogateescape") if text and text.length is None else dataset
         try:
@@ -255,19 +291,26 @@ class ExternalArray(Hdf5Array):
 
     def __init__(self, node: Node, name: str, what: str) -> None:
         super().__init__(node, name, (), np.void)
-        self.what = what
+        self.elsewhere = what
+
+    not_floats = "in another file"
+    stored_nbytes = 0
+
+    @property
+    def stored_as(self) -> str:
+        return str(self.elsewhere)
 
     @property
     def identity(self) -> Any:
         return self.name
 
     @property
-    def attrs(self) -> Mapping[str, Any]:
+    def attrs(self) -> dict[str, Any]:
         return {}
 
     def read(self, start: int, stop: int) -> np.ndarray:
         raise ValueError(
-            f"{self.source}: tensor {self.name!r} is {self.what}: pass follow_external=True "
+            f"{self.source}: tensor {self.name!r} is {self.elsewhere}: pass follow_external=True "
             "(--follow-external on the command line) to read from other files"
         )
 

@@ -14,7 +14,9 @@ import numpy as np
 
 from ..core.format import Format
 from ..core.indexing import Sliceable, flat_run, split_index
-from ..core.ranges import flat_boxes
+from ..core.interrupts import checkpoint
+from ..core.ranges import Box, flat_boxes
+from ..formats.names import dtype_name
 from .decoding import decode_range
 from .layout import Layout
 from .quantized import Quantized
@@ -43,6 +45,10 @@ class ByteRanges:
 class LazyArray(Sliceable):
     "An array in a file. Indexing reads only what is asked for, and gives decoded values."
 
+    fill: float | None = None  # what HDF5 gives for cells that were never written, if the file sets that
+    is_netcdf = False  # whether netCDF's default fill value marks missing cells
+    elsewhere: str | None = None  # where its values are, if they are in another file that may not be read
+
     def __init__(
         self,
         shape: tuple[int, ...],
@@ -55,6 +61,12 @@ class LazyArray(Sliceable):
         self.shape, self.dtype, self.layout = tuple(shape), np.dtype(dtype), layout
         self._parts, self.name, self.source = parts or _NO_PARTS, name, source
         self.size, self.ndim = math.prod(self.shape), len(self.shape)
+        self._attrs: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, packed: Quantized) -> "LazyArray":
+        "A tensor in memory, for code that reads lazy arrays."
+        return cls(packed.shape, packed.dtype, packed.layout, packed.parts)
 
     @property
     def format(self) -> Format | Scheme | None:
@@ -91,9 +103,36 @@ class LazyArray(Sliceable):
         return 0
 
     @property
-    def attrs(self) -> Mapping[str, Any]:
-        "The array's own attributes, where the type of file has any."
-        return {}
+    def attrs(self) -> dict[str, Any]:
+        "The array's own attributes."
+        return self._attrs
+
+    @property
+    def stored_as(self) -> str:
+        "The name of the format, scheme or type in which the file holds it."
+        return str(self.format or dtype_name(self.dtype))
+
+    @property
+    def stored_nbytes(self) -> int:
+        "Bytes that it takes in its file, before any compression."
+        return self.nbytes
+
+    @property
+    def disk_nbytes(self) -> int:
+        "Bytes that it really takes there."
+        return self.stored_nbytes
+
+    @property
+    def not_floats(self) -> str | None:
+        "What it holds, if that is anything but one float in each cell."
+        if self.dtype.kind == "V" and not self.dtype.names:  # as NumPy and h5py save an ml_dtypes array
+            return "opaque bytes, or a type that NumPy lacks"
+        return None if self.dtype.kind == "f" else "not floats"
+
+    @property
+    def written(self) -> list[Box] | None:
+        "If some of its chunks were never written, the boxes of the others."
+        return None
 
     def read(self, start: int, stop: int) -> np.ndarray:
         "The values from `start` to `stop` in stored order."
@@ -112,6 +151,7 @@ class LazyArray(Sliceable):
     def slabs(self, size: int = SLAB) -> Iterator[np.ndarray]:
         "All values in C order, as flat arrays of at most `size` values."
         check_claims([self])
+        checkpoint()
         if 0 < self.size <= size and self._moved_axis is None:
             yield self.read(0, self.size)
             return
@@ -120,6 +160,7 @@ class LazyArray(Sliceable):
         unit = next((unit for unit in (self.grain, *self.steps) if 0 < unit <= most), 1)
         step = max((size if unit == self.grain else most) // unit, 1) * unit
         for start in range(0, self.size, step):
+            checkpoint()
             stop = min(start + step, self.size)
             if self._moved_axis is None:
                 band = self.read(start, stop)
@@ -137,6 +178,7 @@ class LazyArray(Sliceable):
         check_claims([self])
         for part, nbytes in (self.layout.part_nbytes if self.layout else {}).items():
             for start in range(0, nbytes, size):
+                checkpoint()
                 yield {part: self.parts[part][start : min(start + size, nbytes)]}
 
     def __getitem__(self, key: Any) -> Any:

@@ -158,7 +158,7 @@ class Quantized:
         "`dequantize()[key]`, without decoding the rest."
         from float_lab.quant.lazy import LazyArray
 
-        return LazyArray(self.shape, self.layout.value_dtype, self.layout, self.parts)[key]
+        return LazyArray.of(self)[key]
 
     def __len__(self) -> int:
         if not self.shape:

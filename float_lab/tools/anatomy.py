@@ -70,9 +70,9 @@ def neighbours(x: float, f: Format) -> tuple[float | None, float | None]:
     return below, above
 
 # %% ../../nbs/tools/01_anatomy.ipynb #3fdb589f
-def facts(f: Format | Scheme) -> dict[str, str]:
+def facts(f: Format | Scheme, rounding: str = "nearest_even", saturate: bool = False) -> dict[str, str]:
     "What there is to know about a format or scheme, as labelled lines of text."
-    return _format_facts(f) if isinstance(f, Format) else _scheme_facts(f)
+    return _format_facts(f, rounding, saturate) if isinstance(f, Format) else _scheme_facts(f)
 
 # %% ../../nbs/tools/01_anatomy.ipynb #a55b9330
 _RULES = {
@@ -86,13 +86,17 @@ _RULES = {
 }
 
 
-def _format_facts(f: Format) -> dict[str, str]:
+def _format_facts(f: Format, rounding: str, saturate: bool) -> dict[str, str]:
     has = {
         "infinity": f.inf_code is not None,
         "NaN": f.nan_code is not None,
         "−0": f.signed and f.subnormals and not f.nan_is_negative_zero,
     }
     overflow = "infinity" if has["infinity"] else "NaN" if has["NaN"] else "the largest value"
+    if saturate or rounding in ("toward_zero", "odd"):
+        overflow = "the largest value"
+    elif rounding in ("up", "down") and overflow != "the largest value":
+        overflow += f" {rounding}wards, the largest value otherwise"
     smallest = number_text(f.smallest_subnormal)
     if f.smallest_subnormal < f.smallest_normal <= f.max:
         smallest += f" (normal from {number_text(f.smallest_normal)})"

@@ -83,9 +83,9 @@ def _box(field: str, text: str) -> str:
     return f'<span title="{field}" style="{style}">{_safe(text)}</span>'
 
 # %% ../../nbs/tools/02_display.ipynb #734bf966
-def format_html(f: Format) -> str:
+def format_html(f: Format, rounding: str = "nearest_even", saturate: bool = False) -> str:
     "How a `Format` shows itself."
-    return card_html(f.name, facts(f), bits_html(f))
+    return card_html(f.name, facts(f, rounding, saturate), bits_html(f))
 
 
 def scheme_html(s: Scheme) -> str:

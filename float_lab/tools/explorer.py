@@ -15,13 +15,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..conversion.compare import compare
 from ..core.arrays import real_array
 from ..core.format import SPECIALS, Format
 from ..core.rounding import ROUNDINGS
 from ..formats.names import FORMATS, with_known_name
-from ..quant.cast import decode, encode, round_to
+from ..quant.cast import decode, encode
 from ..quant.lookup import get_format
-from ..quant.metrics import ErrorStats
 from .anatomy import neighbours, number_text, parse_number
 from .display import bits_html, card_html, format_html
 from .plots_data import plot_histogram
@@ -44,7 +44,7 @@ def number_report(x: float, f: Format, rounding: str, saturate: bool) -> str:
 
 def tensor_report(x: np.ndarray, f: Format, rounding: str, saturate: bool) -> str:
     "HTML for the error of `x` in `f`."
-    stats = ErrorStats().add(x, round_to(x, f, rounding, saturate), f)
+    stats = compare(x, f, rounding, saturate, seed=0)[0].stats
     lines = {
         "SNR": f"{stats.snr_db:.1f} dB",
         "relative RMS error": f"{stats.relative_rms:.3g}",
@@ -55,13 +55,13 @@ def tensor_report(x: np.ndarray, f: Format, rounding: str, saturate: bool) -> st
     return card_html(f"{x.size:,} values", lines)
 
 
-def picture(x: float | np.ndarray, f: Format) -> bytes:
+def picture(x: float | np.ndarray, f: Format, rounding: str, saturate: bool) -> bytes:
     "A PNG of a tensor's histogram or a number's neighbours, beside the error curve of `f`."
     figure = Figure(figsize=(8.6, 2.9), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(5, 3))
-    plot_error(f, ax=right)
+    plot_error(f, ax=right, rounding=rounding)
     if isinstance(x, np.ndarray):
-        plot_histogram(x, f, ax=left)
+        plot_histogram(x, f, ax=left, rounding=rounding, saturate=saturate)
     elif math.isfinite(x):
         _draw_neighbours(left, x, f)
         if f.smallest_subnormal <= abs(x) <= f.max:
@@ -106,7 +106,7 @@ _LAYOUT = ("exponent_bits", "mantissa_bits", "bias", "specials", "signed", "subn
 class Explorer:
     "The widget that `explore` returns. `controls` holds its ipywidgets by name."
 
-    def __init__(self, x: float | np.ndarray, f: Format, note: str = "") -> None:
+    def __init__(self, x: float | np.ndarray, f: Format) -> None:
         import ipywidgets as w  # an optional dependency
 
         self._tensor = x if isinstance(x, np.ndarray) else None
@@ -133,9 +133,7 @@ class Explorer:
             control.observe(self._changed, "value")
         grid = w.GridBox([*self.controls.values()], layout={"grid_template_columns": "repeat(3, minmax(0, 1fr))"})
         reports = w.Box([self.facts, self.report], layout={"flex_flow": "row wrap", "grid_gap": "0 32px"})
-        self.widget = w.VBox(
-            [grid, reports, self.picture, *[w.Label(note)] * bool(note)], layout={"max_width": "860px"}
-        )
+        self.widget = w.VBox([grid, reports, self.picture], layout={"max_width": "860px"})
 
     @property
     def format(self) -> Format:
@@ -172,18 +170,15 @@ class Explorer:
         facts, known, options = "", "custom", (self.controls["rounding"].value, self.controls["saturate"].value)
         try:
             f = self.format
-            facts, known = format_html(f), f.name if f.name in FORMATS else known
+            facts, known = format_html(f, *options), f.name if f.name in FORMATS else known
             x = _typed_number(self.controls["number"].value) if self._tensor is None else self._tensor
             report = number_report(x, f, *options) if isinstance(x, float) else tensor_report(x, f, *options)
-            self.picture.value, self.picture.layout.visibility = picture(x, f), "visible"
+            self.picture.value, self.picture.layout.visibility = picture(x, f, *options), "visible"
         except ValueError as error:
             report, self.picture.layout.visibility = card_html(str(error), {}), "hidden"
         self.controls["format"].value, self.facts.value, self.report.value = known, facts, report
 
 # %% ../../nbs/tools/06_explorer.ipynb #f520902c
-_SAMPLE = 1 << 18
-
-
 def explore(
     x: Any = 0.1,  # a number, or an array, a torch tensor or a `Quantized`
     fmt: Any = "e4m3fn",  # the unscaled format to start from
@@ -195,12 +190,4 @@ def explore(
     if not isinstance(f, Format):
         raise ValueError(f"explore reshapes unscaled formats, and {f} is a scheme: try plot_blocks or compare")
     values = real_array(_typed_number(x) if isinstance(x, str) else x)
-    if values.ndim == 0:
-        return Explorer(float(values), f)
-    if values.size <= _SAMPLE:
-        return Explorer(values.astype(np.float64).ravel(), f)
-    sample = values.flat[np.random.default_rng(0).integers(values.size, size=_SAMPLE)]
-    sample[:2] = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
-    return Explorer(
-        sample.astype(np.float64), f, f"A sample of the {values.size:,} values, with the lowest and the highest."
-    )
+    return Explorer(values if values.ndim else float(values), f)

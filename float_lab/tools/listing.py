@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..files.flat import type_name
 from ..files.opening import File, Tensors
-from ..hdf5.tensors import ExternalArray
+from ..formats.names import dtype_name
 from ..quant.quantized import Quantized
 from .anatomy import size_text
 from .display import card_html, table_html
@@ -46,10 +45,7 @@ HEADERS = ["tensor", "shape", "type", "bits", "size"]
 
 def entries_of(file: File) -> list[Entry]:
     "An entry for each tensor of `file`."
-    return [
-        Entry(name, x.shape, x.what if isinstance(x, ExternalArray) else type_name(x), file.data_size(x))
-        for name, x in file.items()
-    ]
+    return [Entry(name, x.shape, x.stored_as, x.stored_nbytes) for name, x in file.items()]
 
 
 def summary(entries: list[Entry]) -> str:
@@ -103,7 +99,10 @@ def tensors_html(tensors: Tensors) -> str | None:
     arrays = {name: x for name, x in tensors.items() if isinstance(x, np.ndarray | Quantized)}
     if len(arrays) < len(tensors):  # the user has put other things in it
         return None
-    entries = [Entry(str(name), x.shape, type_name(x), x.nbytes) for name, x in arrays.items()]
+    entries = [
+        Entry(str(name), x.shape, str(getattr(x, "format", None) or dtype_name(x.dtype)), x.nbytes)
+        for name, x in arrays.items()
+    ]
     return _html("Tensors", {"memory": size_text(sum(entry.nbytes for entry in entries))}, entries, tensors.attrs)
 
 

@@ -36,12 +36,14 @@ def plot_histogram(
     fmt: Any,
     bins: int = 100,
     ax: Axes | None = None,
+    rounding: str | None = None,  # as for `quantize`; stochastic rounding takes the seed 0
+    saturate: bool = False,  # count what is past the range as clamped
 ) -> Axes:
     "The magnitudes of `x` over the range of `fmt`, with the values that overflow or are flushed to zero marked."
     f, values = get_format(fmt), real_array(x)
     if whole_number("bins", bins) < 1:
         raise ValueError(f"bins must be at least 1, not {bins}")
-    encoder, read = encoder_of(values, f, None, False, None, None, strict=False)
+    encoder, read = encoder_of(values, f, rounding, saturate, 0, None, strict=False)
     ends = map_spans(lambda a, b: _smallest_and_largest(read(a, b)), values.size, span_for(values.size))
     if not (high := max((largest for _, largest in ends), default=0)):
         raise ValueError("the tensor has no finite, non-zero value to plot")
@@ -57,6 +59,7 @@ def plot_histogram(
     ax.set(xlabel="magnitude", ylabel="values")
     edges, tops = np.exp2(np.linspace(*powers, bins + 1).clip(max=1023.99)), counts[::-1].cumsum(0)[::-1]
     for (name, color), count, top in zip(_FATES.items(), counts.sum(1), tops, strict=True):
+        name = "overflowed and clamped" if name == "overflowed" and saturate else name
         if count:
             ax.stairs(top, edges, fill=True, color=color, label=f"{name}: {count:,}")
     if others := values.size - counts.sum():

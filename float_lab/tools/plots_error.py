@@ -18,7 +18,7 @@ from ..core.format import Format
 from .style import COLORS, legend_above, log_axis, plain, styled_axes
 
 if TYPE_CHECKING:
-    from float_lab.tools.comparison import Comparison
+    from float_lab.conversion.compare import Comparison
 
 # %% ../../nbs/tools/05_plots_error.ipynb #4edfd6d1
 def plot_comparison(comparison: "Comparison", ax: Axes | None = None) -> Axes:

@@ -8,7 +8,6 @@ __all__ = ['formats_text', 'format_text', 'number_table', 'show_text', 'info_tex
 # %% ../../nbs/tools/31_views.ipynb #ee3ebe96
 import json
 import math
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +19,8 @@ from .anatomy import bit_fields, facts, field_widths, neighbours, number_text, p
 from .terminal import printable, table_text
 
 if TYPE_CHECKING:
+    from float_lab.conversion.compare import Comparison
     from float_lab.files.opening import File
-    from float_lab.tools.comparison import Comparison
 
 # %% ../../nbs/tools/31_views.ipynb #8b666a34
 def formats_text() -> str:
@@ -108,17 +107,12 @@ def info_text(path: Path, as_json: bool = False, follow_external: bool = False) 
     return "\n\n".join(filter(None, parts))
 
 
-def compare_file(
-    file: "File", only: list[str], plot: Path | None, force: bool, options: dict[str, Any]
-) -> "Comparison":
-    "`fl.compare` on the tensors of `file` that match `only`, plotted into the image `plot` if there is one."
-    from float_lab.tools.plan import matches
-
-    names = dict.fromkeys(chain(*matches(only, file, "only").values())) or file
+def compare_file(file: "File", plot: Path | None, force: bool, options: dict[str, Any]) -> "Comparison":
+    "`fl.compare` on `file`, plotted into the image `plot` if there is one."
     if plot is None:
-        return fl.compare({name: file[name] for name in names}, **options)
+        return fl.compare(file, **options)
     with replacing(plot, force) as image:
-        comparison = compare_file(file, only, None, force, options)
+        comparison = fl.compare(file, **options)
         comparison.plot().figure.savefig(image, format=plot.suffix[1:].lower() or "png", dpi=150)
     return comparison
 

@@ -10,8 +10,8 @@ IMPORTS = {"fl": "import float_lab as fl", "gpu": "from float_lab import gpu"}
 # A name goes under the first heading whose pattern fits its module.
 SECTIONS = {
     "Formats and schemes": r"core\.format|formats|quant\.(scheme|mx|integers|lookup)",
-    "Casting, quantising and comparing": r"quant|tools\.compar",
-    "Files": r"files|hdf5|tools\.(conver|report)",
+    "Casting, quantising and comparing": r"quant|core\.errors|conversion\.compar",
+    "Files": r"files|hdf5|conversion",
     "Plots": r"tools\.(plot|explor)",
     "Kernels": r"gpu\.kernels",
     "Tensors and the device": r"gpu",
