@@ -342,3 +342,50 @@ def test_a_float_model_with_scales_of_its_own_is_not_refused(tmp_path):
     fl.save(tmp_path / "m.safetensors", model)
     assert fl.convert(tmp_path / "m.safetensors", tmp_path / "o.h5", "mxfp8")["fc.weight"].stats
     assert fl.convert(tmp_path / "o.h5", tmp_path / "p.h5", "fp32")["fc.weight"].stats
+@pytest.mark.filterwarnings("ignore:WARNING")
+def test_a_marker_that_netcdf_ignores_never_becomes_a_plausible_number(tmp_path, out):
+    values = np.where(np.eye(40), 1e20, 288 + normal(40, 40))
+    source = netcdf(tmp_path / "in.nc", values, missing_value=1e20)  # float64, on float32 data
+    with pytest.raises(fl.QuantizeError, match=r"fp16 cannot hold 1e\+20.*missing_value"):
+        fl.convert(source, out, "fp16")
+    fl.convert(source, out, max_error=0.5)
+    assert np.allclose(np.diag(read(out)), 1e20, rtol=0.01)
+
+
+@pytest.mark.parametrize("first", [-999, netCDF4.default_fillvals["f4"]])
+@pytest.mark.parametrize("fmt", ["fp16", "bf16"])
+def test_xarray_can_save_a_result_that_has_a_missing_value(tmp_path, out, fmt, first):
+    fl.convert(netcdf(tmp_path / "in.nc", [first, -999, 1.5, 0.3], missing_value=np.float32(-999)), out, fmt)
+    with xarray.open_dataset(out, engine="netcdf4") as result:
+        result.to_netcdf(tmp_path / "again.nc")
+    assert read(tmp_path / "again.nc").mask.tolist() == [True, True, False, False]
+
+
+def test_another_programs_file_gets_only_datasets_of_float32(tmp_path):
+    with h5py.File(source := tmp_path / "in.h5ad", "w") as file:
+        file["x"], file["half"] = normal(300, 256), np.ones(4, "f2")
+    for i, asked in enumerate([{"max_error": 0.01}, {"format": "fp16"}]):
+        assert fl.convert(source, tmp_path / f"{i}.h5ad", **asked)["x"].stats
+        with h5py.File(tmp_path / f"{i}.h5ad") as file:
+            assert (file["x"].dtype, file["half"].dtype) == ("f4", "f2")
+    with pytest.raises(ValueError, match=r"\.h5ad files expects a dataset"):
+        fl.convert(source, tmp_path / "out.h5ad", "mxfp8")
+
+
+def test_times_are_spared_although_they_are_not_sorted(tmp_path):
+    rng = np.random.default_rng(0)
+    with h5py.File(source := tmp_path / "in.h5", "w") as file:
+        file["spikes"], file["trials/stop_time"] = np.sort(3600 * rng.random((5, 200))).ravel(), 180.3 * np.arange(20)
+        file.create_dataset("when", data=1e9 * rng.random((9, 9))).attrs["units"] = "Seconds Since 1970-01-01"
+    fl.convert(source, tmp_path / "out.h5", "bf16")
+    assert not fl.diff(source, tmp_path / "out.h5")
+
+
+def test_a_mere_copy_gains_no_attribute(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["x"] = [0.0, 1.5]
+    fl.convert(tmp_path / "in.h5", tmp_path / "out.h5", "same")
+    with h5py.File(tmp_path / "out.h5", "r+") as file:
+        assert not file.attrs
+        file["x"][0] = -0.0
+    assert fl.diff(tmp_path / "in.h5", tmp_path / "out.h5")["x"].changed == 1

@@ -39,7 +39,7 @@ def test_errors_are_numpys(tmp_path, scale):
 @pytest.mark.parametrize(
     ("a", "b", "expected"),
     [
-        ([np.nan, np.inf, -0.0], [np.nan, np.inf, 0.0], {"changed": 0, "rms": 0}),
+        ([np.nan, np.inf, -0.0], [np.nan, np.inf, 0.0], {"changed": 1, "rms": 0}),
         ([1, np.nan, 3], [np.nan, 2, 3], {"changed": 2, "nan_changed": 2, "rms": 0}),
         ([1, np.inf], [1, 65504], {"changed": 1, "max_abs": np.inf, "max_rel": np.inf}),
         ([0.0, 1], [1e-9, 1], {"max_rel": np.inf, "max_abs": 1e-9}),

@@ -189,7 +189,7 @@ def test_netcdf_from_xarray(netcdf, fmt):
     with xarray.open_dataset(copy(path, fmt), engine="h5netcdf") as converted:
         for name in ("air", "wind"):
             converted[name].attrs.pop("float_lab", None)
-        del converted.attrs["float_lab"]
+        converted.attrs.pop("float_lab", None)
         xarray.testing.assert_identical(converted, expected)
         assert converted.encoding["unlimited_dims"] == {"time"}
 

@@ -27,6 +27,7 @@ from ..files.flat import element_for
 from ..files.opening import File
 from ..files.saving import checked_options, type_to_write, write_file
 from ..formats.names import dtype_name
+from ..hdf5.types import is_netcdf
 from ..quant.encoding import Parts
 from ..quant.layout import Layout
 from ..quant.lazy import SLAB, LazyArray
@@ -35,7 +36,7 @@ from ..quant.scheme import Scheme
 from ..tools.terminal import Tick, progress_bar
 
 # %% ../../nbs/conversion/11_convert.ipynb #650ba19d
-def _formats(given: Any, max_error: float | None, output: FileType) -> list[Format | Scheme]:
+def _formats(given: Any, max_error: float | None, output: FileType, path: Path) -> list[Format | Scheme]:
     "The formats for the planner, once it is clear that the output can hold them."
     named = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     if max_error is not None and not 0 <= max_error < 1:
@@ -48,7 +49,13 @@ def _formats(given: Any, max_error: float | None, output: FileType) -> list[Form
     for fmt in formats:
         if why := output.refusal(element_for(fmt), 0):
             raise ValueError(f"{why}. An .h5 file holds every format")
-    return formats or [fmt for fmt in list_formats() if output.is_usual(fmt)]
+        if isinstance(fmt, Scheme) and not path.name.lower().endswith(output.suffixes):
+            raise ValueError(
+                f"{fmt} is stored as a group of codes and scales, where the program that reads {path.suffix} files "
+                "expects a dataset. Use an unscaled format, such as bf16, or write an .h5 file"
+            )
+    scaled = path.name.lower().endswith(output.suffixes) and not is_netcdf(path)
+    return formats or [fmt for fmt in list_formats() if output.is_usual(fmt) and (scaled or isinstance(fmt, Format))]
 
 # %% ../../nbs/conversion/11_convert.ipynb #8c88bcc8
 class _Passing(LazyArray):
@@ -133,7 +140,7 @@ def _notes(change: Change, step: Step) -> Iterator[str]:
         old = step.original.array.attrs.get(key)
         if value is None:
             yield f"{change.name} has no {key} any more, as that would be false"
-        elif key != "actual_range" and not (old is not None and np.allclose(value, old, 2**-7, 0, equal_nan=True)):
+        elif key != "actual_range" and not (old is not None and np.allclose(value, old, 2**-20, 0, equal_nan=True)):
             yield f"the {key} of {change.name} is now {', '.join(f'{number:g}' for number in value.ravel())}"
 
 # %% ../../nbs/conversion/11_convert.ipynb #f61928d2
@@ -157,7 +164,7 @@ def convert(
     how, where = Rounding.of(rounding, saturate, seed), Target(absolute(target), overwrite)
     with holding_interrupts(), File(source, follow_external) as file, progress_bar(progress) as stage:
         output = type_to_write(where.path, file)
-        options, formats = checked_options(output, options), _formats(format, max_error, output)
+        options, formats = checked_options(output, options), _formats(format, max_error, output, where.path)
         check_target(where.path, overwrite)
         if formats:
             refuse_prequantized(file)

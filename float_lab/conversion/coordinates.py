@@ -22,17 +22,16 @@ def vector_kind(shape: tuple[int, ...], slabs: Iterable[np.ndarray]) -> str | No
     'Whether a tensor with these finite values is an "index", an "axis" or neither.'
     if sum(length > 1 for length in shape) != 1:
         return None
-    rising = falling = whole = True
-    last = np.empty(0)
+    rises, falls, whole, last = 0, 0, True, np.empty(0)
     for slab in slabs:
         values = np.concatenate([last, slab], dtype=slab.dtype, casting="unsafe")
-        rising &= bool((values[1:] >= values[:-1]).all())
-        falling &= bool((values[1:] <= values[:-1]).all())
+        rises += np.count_nonzero(values[1:] > values[:-1])
+        falls += np.count_nonzero(values[1:] < values[:-1])
         whole &= bool(((slab == slab.round()) & (abs(slab) <= 2.0 ** (np.finfo(slab.dtype).nmant + 1))).all())
-        if not (rising or falling or whole):
+        if not whole and 20 * min(rises, falls) > max(shape):
             return None
         last = values[-1:]
-    return "index" if whole else "axis"
+    return "index" if whole else "axis" if 20 * min(rises, falls) <= rises + falls else None
 
 # %% ../../nbs/conversion/02_coordinates.ipynb #7a3fe63c
 def is_ruined(kind: str, size: int, slabs: Iterable[np.ndarray], fmt: Format, rounding: str | None) -> bool:
@@ -52,7 +51,8 @@ def is_ruined(kind: str, size: int, slabs: Iterable[np.ndarray], fmt: Format, ro
 # %% ../../nbs/conversion/02_coordinates.ipynb #2f9f65c3
 _NAMING = """coordinates bounds climatology formula_terms cell_measures node_coordinates edge_coordinates
     face_coordinates coordinate_interpolation bounds_tie_points""".split()  # noqa: SIM905
-_UNITS = re.compile(r"degrees?(_north|_east|_?[NE])|\S+ since .+")
+_UNITS = re.compile(r"degrees?(_north|_east|_?[NE])|\S+ since .+", re.IGNORECASE)
+_TIMES = re.compile(r"(.*[\W_])?time(s|stamps?)?", re.IGNORECASE)
 
 
 def _own_role(attrs: Mapping[str, Any]) -> str | None:
@@ -73,6 +73,8 @@ def roles(file: File) -> dict[str, str]:
         if attrs := array.attrs:
             found[array.identity] = _own_role(attrs)
             naming += [(path, attrs.get(key)) for key in _NAMING]
+        if array.ndim == 1 and _TIMES.fullmatch(path):
+            found[array.identity] = "coordinate"
     for place, value in naming:
         for word in _words(value):
             if named := _find(word, posixpath.dirname(place), arrays):

@@ -31,6 +31,13 @@ class Difference:
     b: str | None
 
 
+def _cells(found: Difference) -> list[str]:
+    "Both sides as short text, from a little before the place where long ones part."
+    same = next((i for i, (x, y) in enumerate(zip(found.a or "", found.b or "", strict=False)) if x != y), None)
+    same = min(len(found.a or ""), len(found.b or "")) if same is None else same
+    return ["(none)" if x is None else attr_text("…" + x[same - 20 :] if same > 60 else x) for x in (found.a, found.b)]
+
+
 def _differences(a: Inventory, b: Inventory) -> Iterator[Difference]:
     for path in {**a.facts, **b.facts}:
         if path not in a.facts or path not in b.facts:
@@ -84,9 +91,7 @@ class Diff:
             + [f"{t.mask_changed:,}", f"{t.nan_changed:,}"]
             for name, t in self.changed.items()
         ]
-        others = [
-            [o.path or "/", o.what, *("(none)" if x is None else attr_text(x) for x in (o.a, o.b))] for o in self.others
-        ]
+        others = [[o.path or "/", o.what, *_cells(o)] for o in self.others]
         return [table for table in ((headers, errors), (["where", "what", "in A", "in B"], others)) if table[1]]
 
     def _lines(self) -> dict[str, str]:

@@ -58,7 +58,13 @@ def _successors(original: Original, fmt: Format) -> dict[int, float]:
     old, found = original.markers, dict[int, float]()
     honoured = Markers({name: value for name, value in old.values.items() if name not in {*old.loose, HDF5_FILL}})
     for i, number in enumerate(old.numbers):
-        stays = not honoured.marked(np.array(number)) and fmt.min <= number <= fmt.max
+        is_ignored, fits = not honoured.marked(np.array(number)), fmt.min <= number <= fmt.max
+        stays, loose = is_ignored and fits, old.loose.intersection(_names(old, number))
+        if loose and is_ignored and not fits and i in original.survey.used:
+            raise FillError(
+                f"{fmt} cannot hold {number:g}, and netCDF4 does not mask the cells that have it, because the "
+                f"{min(loose)} attribute is of a wider type than the data. Use a wider format, or keep this tensor"
+            )
         for candidate in _candidates(number, fmt, i in original.survey.used):
             if stays or (
                 not equals(np.array([*found.values()]), candidate).any() and _is_free(candidate, original, fmt)
@@ -72,7 +78,16 @@ def _successors(original: Original, fmt: Format) -> dict[int, float]:
                     "marks missing cells. Use a wider format, or keep this tensor"
                 )
             found[i] = number
+    if DEFAULT_FILL in old.values and "missing_value" in honoured.values:
+        # The default is about to become a `_FillValue`, and xarray cannot save one that differs from `missing_value`.
+        default, missing = (_position(old, old.values[name].flat[0]) for name in (DEFAULT_FILL, "missing_value"))
+        if found[default] != DEFAULT_NUMBER or default in original.survey.used:
+            found[default] = found[missing]
     return found
+
+
+def _position(markers: Markers, number: float) -> int:
+    return int(equals(np.array(markers.numbers), number).argmax())
 
 
 def _names(markers: Markers, number: float) -> list[str]:
@@ -97,7 +112,7 @@ class NewMarkers:
                 ends = zip(value.ravel(), BOUNDS[name], strict=True)
                 new = [float(round_to(end, fmt, way, True)) if math.isfinite(end) else end for end, way in ends]
             else:
-                new = [successors[int(equals(np.array(old.numbers), number).argmax())] for number in value.ravel()]
+                new = [successors[_position(old, number)] for number in value.ravel()]
             values[name] = np.reshape(new, value.shape)
         moves = [(old.numbers[i], successors[i]) for i in original.survey.used]
         if (default := values.pop(DEFAULT_FILL, None)) is not None:

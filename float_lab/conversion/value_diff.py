@@ -46,6 +46,8 @@ def _summary(a: np.ndarray, b: np.ndarray, markers: list[Markers], times: int) -
         masked_a, masked_b = markers[0].mask(a), markers[1].mask(b)
         present, nan_a, nan_b = ~(masked_a | masked_b), a != a, b != b
         differs = (a != b) & ~(nan_a & nan_b) & ~(masked_a & masked_b)
+        if a.dtype.kind == b.dtype.kind == "f":
+            differs |= (a == 0) & (np.signbit(a) != np.signbit(b)) & present
         counts = [times * int(np.count_nonzero(x)) for x in (differs, masked_a != masked_b, present & (nan_a != nan_b))]
         wide = np.result_type(np.longdouble if a.dtype.kind in "iu" and a.itemsize == 8 else np.float64, a, b)
         if not (present := present & ~nan_a & ~nan_b).all():

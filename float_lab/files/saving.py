@@ -38,7 +38,7 @@ def type_to_write(path: Path, source: File | None = None) -> FileType:
         kind = source.type
     if kind is None or kind.write is None:
         cause = f"{kind.name} files are only read" if kind else "its suffix names no type of file"
-        usual = ", ".join(sorted(kind.suffixes[0] for kind in file_types() if kind.write))
+        usual = ", ".join(sorted(suffix for kind in file_types() if kind.write for suffix in kind.suffixes))
         raise ValueError(f"cannot write {path}: {cause}; end it in one of {usual}")
     return kind
 
@@ -113,7 +113,7 @@ def _cargo_of(tensors: Mapping[str, Any], attrs: Mapping[str, Any] | None) -> Ca
 def save(
     path: str | os.PathLike[str],
     tensors: Any,  # names to arrays, `Quantized`, torch tensors or lazy arrays; one array; a file; an xarray Dataset
-    attrs: Mapping[str, Any] | None = None,  # by default those that `tensors` was loaded with
+    attrs: Mapping[str, Any] | None = None,  # the file's attributes, in place of those that `tensors` came with
     overwrite: bool = False,  # replace an existing file
     *,
     gzip: int | None = None,  # HDF5: a level from 1 to 9

@@ -290,7 +290,8 @@ def _replace(copy: _Copy, original: Hdf5Array, new: LazyArray) -> None:
     for code, _, _, name in original.about.pipeline if isinstance(original, DatasetArray) else ():
         if code not in OUR_FILTERS:
             copy.notes.append(f"{original.name} has gzip in place of {name.decode(errors='replace') or code}")
-    copy.writer.write(original.name, new, {}, _inherited(copy.writer.how, original, new))
+    how = copy.writer.how._replace(netcdf=copy.writer.how.netcdf or copy.writer.is_foreign)
+    copy.writer.write(original.name, new, {}, _inherited(how, original, new))
 
 
 def _finish(copy: _Copy, dtypes: Mapping[str, np.dtype], root_attrs: bool) -> None:

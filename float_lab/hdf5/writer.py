@@ -235,6 +235,9 @@ def write_tensor(
 class Writer(GroupWriter):
     "A new HDF5 file, written tensor by tensor. It appears at `path` when its `with` block ends without an error."
 
+    is_labelled = True  # whether the file gets the attribute that gives its layout version
+    is_foreign = False  # whether it is a copy in another program's format, such as `.nwb`
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -262,7 +265,7 @@ class Writer(GroupWriter):
         "Finish the file and give it its name."
         with holding_interrupts(), self._stack:
             self._discard.detach()
-            if self.file:
+            if self.file and self.is_labelled:
                 spelled = [name for path, name in self.namer.names.items() if name != path]
                 write_label(self.file.id, label_text(names=spelled) if spelled else label_text())
 

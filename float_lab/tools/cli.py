@@ -116,7 +116,7 @@ def compare(
 def convert(
     source: Annotated[Path, Argument(metavar="IN", help=_READS)],
     target: Annotated[
-        Path, Argument(metavar="OUT", help="Ends in .h5, .safetensors, .safetensors.index.json, .npz or .npy.")
+        Path, Argument(metavar="OUT", help="Ends in .h5, .nc, .safetensors, .safetensors.index.json, .npz or .npy.")
     ],
     format: Annotated[
         list[str] | None,

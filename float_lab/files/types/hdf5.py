@@ -13,6 +13,7 @@ from h5py import h5d, h5g, h5l
 from ..file_type import Cargo, FileType, Opener, Target, register
 from ..flat import OpenFile
 from ...hdf5.copying import Replacement, copy_file
+from ...hdf5.labels import LABEL
 from ...hdf5.links import is_folder
 from ...hdf5.reader import Hdf5Reader, is_tensor
 from ...hdf5.types import disk_nbytes
@@ -61,6 +62,8 @@ def _write(target: Target, cargo: Cargo, **filters: Any) -> None:
         # HDF5 1.10's index of chunks has an entry even for those that are unwritten, and 1.8's has not.
         libver = "v108" if any(array.written for array in arrays.values()) else "v110", "latest"
         with Writer(target.path, cargo.attrs, user_block=source.user_block, libver=libver, **options) as writer:
+            writer.is_foreign = not target.path.name.lower().endswith(HDF5.suffixes)
+            writer.is_labelled = bool(new) or LABEL in source.root.attribute_names  # a mere copy gains nothing
             copy_file(source, writer, new, target.notes, target.losses, cargo.attrs is None, cargo.copied)
         return
     own = {name: without_ties(cargo.attrs_of(name)) for name in cargo.arrays}

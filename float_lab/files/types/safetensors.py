@@ -144,7 +144,7 @@ SAFETENSORS = register(
         (".safetensors",),
         _write,
         safetensors_refusal,
-        is_usual=lambda fmt: fmt.bits >= 8,
+        is_usual=lambda fmt: fmt.name in ("fp32", "fp16", "bf16", "e4m3fn", "e5m2"),  # what transformers loads
         rank=-1,
     )
 )
