@@ -30,9 +30,9 @@ website:
     left:
       - { text: Guides, href: guides/00_tutorial.ipynb }
       - { text: Formats, href: formats/00_ieee.ipynb }
-      - { text: CPU, href: core/01_format.ipynb }
-      - { text: Files, href: files/07_opening.ipynb }
-      - { text: GPU, href: gpu/08_tensors.ipynb }
+      - { text: CPU, href: core/07_format.ipynb }
+      - { text: Files, href: files/03_opening.ipynb }
+      - { text: GPU, href: gpu/tensors/03_tensor.ipynb }
       - { text: Tools, href: tools/03_plots_format.ipynb }
       - { text: Benchmarks, href: benchmarks/00_benchmarks.ipynb }
       - { text: API, href: reference/float_lab.md }
@@ -45,7 +45,7 @@ website:
       contents:
         - { section: Unscaled formats, contents: formats/*.ipynb }
         - section: Scaled schemes
-          contents: [quant/00_scheme.ipynb, quant/02_mx.ipynb, quant/03_nvfp4.ipynb, quant/04_scaled_fp8.ipynb, quant/05_integers.ipynb]
+          contents: [schemes/01_scheme.ipynb, schemes/02_mx.ipynb, schemes/03_nvfp4.ipynb, schemes/04_scaled_fp8.ipynb, schemes/05_integer_blocks.ipynb]
     - title: CPU
       contents:
         - { section: Core, contents: core/*.ipynb }

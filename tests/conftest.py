@@ -27,8 +27,8 @@ SMALL_LIMITS = {"max-storage-buffer-binding-size": 64 << 10, "max-compute-workgr
 
 @cache
 def limited_device(small):
-    from float_lab.gpu.driver import choose_adapter
-    from float_lab.gpu.runtime import Device
+    from float_lab.gpu.runtime.adapter import choose_adapter
+    from float_lab.gpu.runtime.device import Device
 
     limits = DEFAULT_LIMITS | (SMALL_LIMITS if small else {})
     return Device(choose_adapter().request_device_sync(required_limits=limits), always_check=True)

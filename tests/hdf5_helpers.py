@@ -7,7 +7,7 @@ import numpy as np
 from layout_reader import number, parse_format
 
 import float_lab as fl
-from float_lab.hdf5.reader import Hdf5Reader
+from float_lab.hdf5.read.reader import Hdf5Reader
 
 NAMED = [f for f in fl.list_formats() if isinstance(f, fl.Format)]
 SCHEMES = [f for f in fl.list_formats() if isinstance(f, fl.Scheme)]

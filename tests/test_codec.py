@@ -10,7 +10,7 @@ import torch
 from references import GFLOAT_MODES, assert_same_values, boundaries, gfloat_decode, gfloat_round, sample_codes
 
 import float_lab as fl
-from float_lab.core.packing import pack, unpack
+from float_lab.cpu.bitpack import pack, unpack
 from float_lab.formats.names import FORMATS, format_dtype
 
 NAMED = [

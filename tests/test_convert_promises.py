@@ -342,6 +342,8 @@ def test_a_float_model_with_scales_of_its_own_is_not_refused(tmp_path):
     fl.save(tmp_path / "m.safetensors", model)
     assert fl.convert(tmp_path / "m.safetensors", tmp_path / "o.h5", "mxfp8")["fc.weight"].stats
     assert fl.convert(tmp_path / "o.h5", tmp_path / "p.h5", "fp32")["fc.weight"].stats
+
+
 @pytest.mark.filterwarnings("ignore:WARNING")
 def test_a_marker_that_netcdf_ignores_never_becomes_a_plausible_number(tmp_path, out):
     values = np.where(np.eye(40), 1e20, 288 + normal(40, 40))

@@ -8,12 +8,12 @@ from gpu_formats import ODD_FORMATS, ODD_SCHEMES, random_formats, some
 import float_lab as fl
 from float_lab import gpu
 from float_lab.formats.names import format_dtype
-from float_lab.gpu.arithmetic import ARITHMETIC
-from float_lab.gpu.kernels import halves
-from float_lab.gpu.loader import best_run
-from float_lab.gpu.transfer import download, upload
-from float_lab.quant.layout import Layout
-from float_lab.quant.lookup import SCHEMES
+from float_lab.gpu.codec import f16_to_f32 as halves
+from float_lab.gpu.runtime.transfer import download, upload
+from float_lab.gpu.wgsl.loader import best_run
+from float_lab.gpu.wgsl.softfloat import ARITHMETIC
+from float_lab.schemes.layout import Layout
+from float_lab.schemes.lookup import SCHEMES
 
 FORMATS = [f for f in fl.list_formats() if isinstance(f, fl.Format)]
 

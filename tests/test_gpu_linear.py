@@ -11,13 +11,13 @@ import pytest
 
 import float_lab as fl
 from float_lab import gpu
-from float_lab.gpu.kernels import choice
-from float_lab.gpu.kernels.bands import Band
-from float_lab.gpu.kernels.choice import default_choice
-from float_lab.gpu.kernels.linear import packed_weight
-from float_lab.gpu.kernels.strips import Strip
-from float_lab.gpu.kernels.tiles import Tiles, candidate_tiles
-from float_lab.quant.scheme import Integer, Scheme
+from float_lab.gpu.matmul import heuristics as choice
+from float_lab.gpu.matmul.gemm_sizes import Tiles, candidate_tiles
+from float_lab.gpu.matmul.gemv import Strip
+from float_lab.gpu.matmul.gemv_transposed import Band
+from float_lab.gpu.matmul.heuristics import default_choice
+from float_lab.gpu.matmul.linear import packed_weight
+from float_lab.schemes.scheme import Integer, Scheme
 
 MADE_UP = [
     fl.Format(4, 6),
@@ -288,7 +288,7 @@ def untuned():
 def test_tuning_is_used_and_kept(tmp_path, monkeypatch, untuned):
     q, path = weight(64, 64, "int8"), tmp_path / "my gpu.json"
     slow, fast = Strip(1, 1, 4, 1, 1, 1), Strip(1, 2, 8, 2, 4, 1)
-    monkeypatch.setattr("float_lab.gpu.kernels.tuning.candidates", lambda layout, m: [slow, fast])
+    monkeypatch.setattr("float_lab.gpu.matmul.tuning.candidates", lambda layout, m: [slow, fast])
     times = gpu.tune(q, rows=3, file=path)[3]
     assert set(times) == {slow, fast} and 0 < min(times.values()) == next(iter(times.values()))
     assert choice.choose(q.layout, 4) == next(iter(times))
@@ -296,7 +296,7 @@ def test_tuning_is_used_and_kept(tmp_path, monkeypatch, untuned):
     check(q, 3)
 
     choice.tuned.clear()
-    monkeypatch.delattr("float_lab.gpu.kernels.tuning.sweep")
+    monkeypatch.delattr("float_lab.gpu.matmul.tuning.sweep")
     assert gpu.tune(q, rows=[3], file=path) == {3: times}
     assert choice.choose(q.layout, 3) == next(iter(times))
 
@@ -305,7 +305,7 @@ def test_a_saved_strip_that_cannot_take_the_weight_is_measured_again(tmp_path, m
     q, path, band = weight(64, 64, "int8", axis=0), tmp_path / "old.json", Band(1, 8, 4, 4, 1, 1)
     old = [["Strip", asdict(Strip(1, 2, 4, 1, 8, 1)), 1e-9]]
     path.write_text(json.dumps({"float_lab_tuning": {choice.tuning_key(gpu.device(), q.layout, 1): old}}))
-    monkeypatch.setattr("float_lab.gpu.kernels.tuning.candidates", lambda layout, m: [band])
+    monkeypatch.setattr("float_lab.gpu.matmul.tuning.candidates", lambda layout, m: [band])
     times = gpu.tune(q, 1, path)
     assert list(times[1]) == [band] and gpu.tune(q, 1, path) == times
     check(q, 1)

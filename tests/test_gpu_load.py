@@ -8,8 +8,8 @@ import pytest
 
 import float_lab as fl
 from float_lab import gpu
-from float_lab.hdf5.tensors import StoredArray
-from float_lab.hdf5.writer import Writer
+from float_lab.hdf5.read.lazy_datasets import StoredArray
+from float_lab.hdf5.write.writer import Writer
 
 X = np.random.default_rng(0).standard_normal((601, 999), np.float32)
 NAMES = ["fp32", "fp16", "bf16", "tf32", "fp24", "e5m2", "e4m3fn", "e2m1", "e3m2", "e5m7", "nvfp4", "int4_asym"]

@@ -9,7 +9,7 @@ import wgpu
 
 import float_lab
 from float_lab import gpu
-from float_lab.gpu import native
+from float_lab.gpu.runtime import wgpu_private
 
 
 @pytest.fixture
@@ -18,15 +18,15 @@ def raw():
 
 
 def run(raw, *commands):
-    submission = native.submit(raw, native.encode(raw, commands))
-    native.wait(raw, submission)
+    submission = wgpu_private.submit(raw, wgpu_private.encode(raw, commands))
+    wgpu_private.wait(raw, submission)
     return submission
 
 
 def test_write_copy_and_clear(raw):
     source, target = (raw.create_buffer(size=12, usage="COPY_SRC|COPY_DST") for _ in range(2))
-    native.write(raw, source, bytearray(b"aaaabbbbcccc"))
-    first = run(raw, native.Copy(source, 4, target, 0, 8), native.Copy(None, 0, target, 0, 4))
+    wgpu_private.write(raw, source, bytearray(b"aaaabbbbcccc"))
+    first = run(raw, wgpu_private.Copy(source, 4, target, 0, 8), wgpu_private.Copy(None, 0, target, 0, 4))
     assert bytes(raw.queue.read_buffer(target)) == b"\0\0\0\0cccc\0\0\0\0"
     assert run(raw) > first
 
@@ -40,39 +40,43 @@ def test_unchecked_shader_bind_group_and_dispatch(raw):
     layout = raw.create_bind_group_layout(entries=entries)
     pipeline = raw.create_compute_pipeline(
         layout=raw.create_pipeline_layout(bind_group_layouts=[layout]),
-        compute={"module": native.unchecked_shader(raw, source)},
+        compute={"module": wgpu_private.unchecked_shader(raw, source)},
     )
     steps = raw.create_buffer_with_data(data=np.arange(1, 129, dtype=np.uint32), usage="UNIFORM")
     out = raw.create_buffer(size=264, usage="STORAGE|COPY_SRC")
-    group = native.bind_group(raw, layout, [(steps, 0, 16), (out, 256, 8)])
-    run(raw, native.Dispatch(pipeline, group, 0, (1, 2, 1)), native.Dispatch(pipeline, group, 256, (1, 1, 1)))
+    group = wgpu_private.bind_group(raw, layout, [(steps, 0, 16), (out, 256, 8)])
+    run(
+        raw,
+        wgpu_private.Dispatch(pipeline, group, 0, (1, 2, 1)),
+        wgpu_private.Dispatch(pipeline, group, 256, (1, 1, 1)),
+    )
     assert np.frombuffer(raw.queue.read_buffer(out), np.uint32)[63:].tolist() == [0, 66, 1]
 
 
 def test_mapping_both_ways(raw):
     up, down = (raw.create_buffer(size=8, usage=usage) for usage in ("MAP_WRITE|COPY_SRC", "MAP_READ|COPY_DST"))
     for turn in range(2):
-        native.Mapping(up).bytes()[:] = np.arange(8) + turn
-        native.unmap(up)
-        submission = native.submit(raw, native.encode(raw, [native.Copy(up, 0, down, 0, 8)]))
-        assert native.Mapping(down, submission).bytes().tolist() == list(range(turn, turn + 8))
-        native.unmap(down)
+        wgpu_private.Mapping(up).bytes()[:] = np.arange(8) + turn
+        wgpu_private.unmap(up)
+        submission = wgpu_private.submit(raw, wgpu_private.encode(raw, [wgpu_private.Copy(up, 0, down, 0, 8)]))
+        assert wgpu_private.Mapping(down, submission).bytes().tolist() == list(range(turn, turn + 8))
+        wgpu_private.unmap(down)
 
 
 def test_errors_are_exceptions(raw):
     small = raw.create_buffer(size=4, usage="COPY_DST")
-    assert native.is_valid(raw, native.Copy(None, 0, small, 0, 4))
-    assert not native.is_valid(raw, native.Copy(None, 0, small, 0, 8))
+    assert wgpu_private.is_valid(raw, wgpu_private.Copy(None, 0, small, 0, 4))
+    assert not wgpu_private.is_valid(raw, wgpu_private.Copy(None, 0, small, 0, 8))
     with pytest.raises(wgpu.GPUError):
-        native.unchecked_shader(raw, "fn broken(")
+        wgpu_private.unchecked_shader(raw, "fn broken(")
 
 
 def test_device_of(raw):
-    assert native.device_of(raw.create_buffer(size=4, usage="STORAGE")) is raw
-    assert native.device_of(raw.create_texture(size=(1, 1, 1), format="r32float", usage="COPY_SRC")) is raw
+    assert wgpu_private.device_of(raw.create_buffer(size=4, usage="STORAGE")) is raw
+    assert wgpu_private.device_of(raw.create_texture(size=(1, 1, 1), format="r32float", usage="COPY_SRC")) is raw
 
 
 def test_no_other_module_uses_private_calls():
     private = re.compile(r"wgpu\.backends|\._internal\b|\._experimental|\._poll")
     users = [p.name for p in Path(float_lab.__file__).parent.rglob("*.py") if private.search(p.read_text("utf-8"))]
-    assert users == ["native.py"]
+    assert users == ["wgpu_private.py"]

@@ -9,7 +9,8 @@ from test_gpu_tensor import assert_same, random_view
 
 import float_lab as fl
 from float_lab import gpu
-from float_lab.gpu import driver, transfer
+from float_lab.gpu.runtime import adapter as driver
+from float_lab.gpu.runtime import transfer
 
 A = np.arange(-12, 12, dtype=np.float32).reshape(4, 6)
 

@@ -9,10 +9,10 @@ from gpu_formats import ODD_FORMATS, ODD_SCHEMES, random_formats, some
 
 import float_lab as fl
 from float_lab import gpu
-from float_lab.core.rounding import ROUNDINGS
-from float_lab.gpu import runtime
-from float_lab.gpu.driver import choose_adapter, request_device
-from float_lab.quant.lookup import SCHEMES
+from float_lab.cpu.rounding import ROUNDINGS
+from float_lab.gpu.runtime import device as runtime
+from float_lab.gpu.runtime.adapter import choose_adapter, request_device
+from float_lab.schemes.lookup import SCHEMES
 
 FORMATS = [f for f in fl.list_formats() if isinstance(f, fl.Format)]
 

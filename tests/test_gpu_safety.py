@@ -14,7 +14,9 @@ from test_gpu_tensor import assert_same
 
 import float_lab as fl
 from float_lab import gpu
-from float_lab.gpu import driver, native, runtime, transfer
+from float_lab.gpu.runtime import adapter as driver
+from float_lab.gpu.runtime import device as runtime
+from float_lab.gpu.runtime import transfer, wgpu_private
 
 
 def run_script(source):
@@ -177,7 +179,7 @@ def test_an_interrupt_or_an_invalid_command_loses_no_other_work(monkeypatch):
 
     t = gpu.tensor([1, 2]) + 40
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(native, "encode", interrupted)
+        patch.setattr(wgpu_private, "encode", interrupted)
         t.numpy()
     too_wide = gpu.Kernel("@compute @workgroup_size(1) fn main() { x[0][0] = 1; }", writes={"x": "array<u32, 999>"})
     too_wide(1, [gpu.device().allocate(4)])

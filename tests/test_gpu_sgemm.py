@@ -9,8 +9,8 @@ import pytest
 
 import float_lab as fl
 from float_lab import gpu
-from float_lab.gpu.kernels.product import multiply_into
-from float_lab.gpu.kernels.tiles import RATES, Tiles, candidate_tiles
+from float_lab.gpu.matmul.gemm_dispatch import multiply_into
+from float_lab.gpu.matmul.gemm_sizes import RATES, Tiles, candidate_tiles
 
 
 def normal(*shape):

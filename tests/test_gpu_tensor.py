@@ -9,8 +9,8 @@ import pytest
 
 import float_lab as fl
 from float_lab import gpu
-from float_lab.gpu import transfer
-from float_lab.gpu.tensors import still_packed
+from float_lab.gpu.runtime import transfer
+from float_lab.gpu.tensors.tensor import still_packed
 
 
 def random_view(rng, shape):

@@ -12,7 +12,7 @@ from hdf5_helpers import NAMED, assert_same, assert_same_bits, every_code, load,
 import float_lab as fl
 from float_lab.conversion.coordinates import roles
 from float_lab.conversion.new_markers import FillError
-from float_lab.hdf5.reader import Hdf5Reader
+from float_lab.hdf5.read.reader import Hdf5Reader
 
 
 def copy(path, fmt, follow_external=False, **options):

@@ -14,8 +14,8 @@ import pytest
 from hdf5_helpers import assert_same, assert_same_bits, load, normal, write
 
 import float_lab as fl
-from float_lab.core.atomic import replacing
-from float_lab.hdf5.reader import Hdf5Reader
+from float_lab.hdf5.read.reader import Hdf5Reader
+from float_lab.storage.atomic import replacing
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_an_interrupt_leaves_the_old_file(old):
 def test_ctrl_c_while_closing_waits_for_hdf5(old):
     script = """
 import signal, sys, float_lab
-from float_lab.hdf5.new_file import PatientFile
+from float_lab.hdf5.write.new_file import PatientFile
 try:
     with float_lab.Writer(sys.argv[1], overwrite=True) as writer:
         writer["new"] = [1]

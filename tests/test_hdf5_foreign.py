@@ -13,7 +13,7 @@ from h5py.h5z import FILTER_DEFLATE, FILTER_FLETCHER32, FILTER_NBIT, FILTER_SHUF
 from hdf5_helpers import assert_same, creation, load, normal
 
 import float_lab as fl
-from float_lab.hdf5.reader import Hdf5Reader
+from float_lab.hdf5.read.reader import Hdf5Reader
 
 
 def hdf5_library():

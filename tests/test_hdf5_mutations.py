@@ -18,8 +18,8 @@ import pytest
 from hdf5_helpers import assert_same, normal, write
 
 import float_lab as fl
-from float_lab.hdf5.nbit import nbit_pack, nbit_unpack
-from float_lab.hdf5.reader import Hdf5Reader
+from float_lab.hdf5.raw.nbit import nbit_pack, nbit_unpack
+from float_lab.hdf5.read.reader import Hdf5Reader
 
 ODD_VALUES = [None, True, -1, 0, 1, 2, 3, 2**63, 10**400, 1.5, "", "x" * 5000, "bf16", "mxfp4", "e99m99", "\ud800", {}]
 ODD_VALUES += [[], [0], [0, 2**62, 2**62], [1] * 65, [6, 35.0], [35, 6], [210], [[6]], ["a"], ["/"], [True, 210]]

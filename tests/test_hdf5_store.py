@@ -14,7 +14,7 @@ import pytest
 from hdf5_helpers import NAMED, SCHEMES, UNUSUAL, WIDE, assert_same, assert_same_bits, every_code, load, normal, write
 
 import float_lab as fl
-from float_lab.hdf5.reader import Hdf5Reader
+from float_lab.hdf5.read.reader import Hdf5Reader
 from float_lab.quant.stream import Extremes
 
 FILTERS = [{}, {"nbit": False}, {"gzip": 1}, {"shuffle": True}, {"gzip": 1, "shuffle": True, "checksum": True}]
@@ -276,7 +276,7 @@ def test_dask_cluster(tmp_path):
     q = fl.quantize(normal((400, 300)), "tf32")
     script = """
 import sys, dask.array, distributed, numpy
-from float_lab.hdf5.reader import Hdf5Reader
+from float_lab.hdf5.read.reader import Hdf5Reader
 with distributed.Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None):
     with Hdf5Reader(sys.argv[1]) as reader:
         numpy.save(sys.argv[2], (2 * dask.array.from_array(reader["x"], chunks=(150, 100))).compute())

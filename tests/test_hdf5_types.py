@@ -11,8 +11,8 @@ import pytest
 from hdf5_helpers import NAMED, UNUSUAL, WIDE, assert_same, assert_same_bits, every_code, h5dump, load, values_of, write
 
 import float_lab as fl
-from float_lab.hdf5.samples import write_samples
-from float_lab.hdf5.types import disk_nbytes
+from float_lab.hdf5.datatypes.mapping import disk_nbytes
+from float_lab.hdf5.write.samples import write_samples
 
 FORMATS = NAMED + UNUSUAL + WIDE
 needs_h5dump = pytest.mark.skipif(not shutil.which("h5dump"), reason="needs h5dump, from Debian's hdf5-tools")

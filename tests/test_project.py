@@ -34,13 +34,13 @@ def test_imports_run_one_way():
     graph = {
         name: set(imports(name, ast.parse(path.read_text()).body)) & MODULES.keys() for name, path in MODULES.items()
     }
-    assert "float_lab.core.format" in graph["float_lab.quant.layout"]
+    assert "float_lab.core.format" in graph["float_lab.schemes.layout"]
     graphlib.TopologicalSorter(graph).prepare()
     for name, needs in graph.items():
         layer, *used = (each.split(".")[1].replace("conversion", "tools") for each in (name, *needs))
         used = set(used)
         assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), name
-        if layer == "gpu" and name != "float_lab.gpu.loading":
+        if layer == "gpu" and name != "float_lab.gpu.io.load":
             assert not used & {"hdf5", "files"}, name
 
 

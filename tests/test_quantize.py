@@ -15,11 +15,11 @@ from onnxruntime.capi import _pybind_state as ort
 from references import assert_same_values, gfloat_round
 
 import float_lab as fl
-from float_lab.core.packing import unpack
+from float_lab.cpu.bitpack import unpack
 from float_lab.formats.names import FORMATS, format_dtype
-from float_lab.quant.extremes import Extremes
-from float_lab.quant.lookup import SCHEMES
+from float_lab.quant.first_pass import Extremes
 from float_lab.quant.stream import SlabQuantizer
+from float_lab.schemes.lookup import SCHEMES
 
 MADE_UP = [
     "int4_block24",

@@ -21,16 +21,16 @@ from .original import Original
 from ..core.errors import QuantizeError
 from ..core.format import Format, choice
 from ..core.interrupts import checkpoint
-from ..core.rounding import ROUNDINGS, Seed, fixed_seed
-from ..quant.decoding import decode_range
-from ..quant.encoding import Parts
-from ..quant.extremes import Extremes, needs_extremes
-from ..quant.inputs import Read
-from ..quant.layout import Layout
-from ..quant.lazy import SLAB, LazyArray
-from ..quant.markers import HDF5_FILL
+from ..cpu.block_decoding import decode_range
+from ..cpu.inputs import Read
+from ..cpu.rounding import ROUNDINGS, Seed, fixed_seed
+from ..quant.encoder import Parts
+from ..quant.first_pass import Extremes, needs_extremes
 from ..quant.metrics import ErrorStats
 from ..quant.stream import SlabQuantizer
+from ..schemes.layout import Layout
+from ..storage.lazy import SLAB, LazyArray
+from ..storage.markers import HDF5_FILL
 
 # %% ../../nbs/conversion/05_converted.ipynb #2bf8340f
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from .original import Original
 from ..core.errors import QuantizeError
 from ..core.format import Format
 from ..quant.cast import round_to
-from ..quant.markers import BOUNDS, DEFAULT_FILL, DEFAULT_NUMBER, HDF5_FILL, Markers, equals
+from ..storage.markers import BOUNDS, DEFAULT_FILL, DEFAULT_NUMBER, HDF5_FILL, Markers, equals
 
 # %% ../../nbs/conversion/04_new_markers.ipynb #c999c6b5
 class FillError(QuantizeError):

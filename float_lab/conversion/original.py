@@ -17,10 +17,10 @@ import numpy as np
 
 from .coordinates import vector_kind
 from ..core.ranges import Box, box_shape
-from ..quant.inputs import Read, reader, widen
-from ..quant.lazy import SLAB, LazyArray, check_claims
-from ..quant.markers import equals, markers_of
+from ..cpu.inputs import Read, reader, widen
 from ..quant.metrics import ErrorStats
+from ..storage.lazy import SLAB, LazyArray, check_claims
+from ..storage.markers import equals, markers_of
 
 # %% ../../nbs/conversion/03_original.ipynb #fdbe315f
 class WrittenValues(LazyArray):

@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.atomic import replacing
-from ..core.metadata import is_plain
-from .flat import OpenFile
-from ..quant.layout import Layout
-from ..quant.lazy import LazyArray
+from ..schemes.layout import Layout
+from ..storage.atomic import replacing
+from ..storage.flat import OpenFile
+from ..storage.lazy import LazyArray
+from ..storage.metadata import is_plain
 
 # %% ../../nbs/files/01_file_type.ipynb #5d44191f
 class Contents(dict[str, LazyArray]):

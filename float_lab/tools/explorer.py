@@ -18,12 +18,12 @@ from matplotlib.figure import Figure
 from ..conversion.compare import compare
 from ..core.arrays import real_array
 from ..core.format import SPECIALS, Format
-from ..core.rounding import ROUNDINGS
+from ..cpu.rounding import ROUNDINGS
+from ..display.html import bits_html, card_html, format_html
 from ..formats.names import FORMATS, with_known_name
 from ..quant.cast import decode, encode
-from ..quant.lookup import get_format
+from ..schemes.lookup import get_format
 from .anatomy import neighbours, number_text, parse_number
-from .display import bits_html, card_html, format_html
 from .plots_data import plot_histogram
 from .plots_format import plot_error
 from .style import COLORS, legend_above, styled_axes

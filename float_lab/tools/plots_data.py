@@ -14,18 +14,18 @@ from matplotlib.axes import Axes
 
 from ..core.arrays import real_array
 from ..core.format import Format, choice, whole_number
-from ..core.packing import pack
-from ..core.rounding import ROUNDINGS
 from ..core.threads import jit, map_spans
-from ..core.words import pun
+from ..cpu.bitpack import pack
+from ..cpu.block_decoding import decode_range
+from ..cpu.inputs import Read, span_for
+from ..cpu.jit import pun
+from ..cpu.rounding import ROUNDINGS
 from ..quant.cast import decode, round_to
-from ..quant.decoding import decode_range
-from ..quant.encoding import Encoder
-from ..quant.inputs import Read, span_for
-from ..quant.lookup import get_format
+from ..quant.encoder import Encoder
 from ..quant.metrics import overflow_limit
 from ..quant.quantizing import encoder_of, quantize
-from ..quant.scheme import Scheme
+from ..schemes.lookup import get_format
+from ..schemes.scheme import Scheme
 from .anatomy import number_text
 from .plots_format import element_format
 from .style import COLORS, legend_above, log_axis, plain, styled_axes

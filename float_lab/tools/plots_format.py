@@ -15,12 +15,12 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from ..core.format import Format, choice
-from ..core.rounding import ROUNDINGS
+from ..cpu.rounding import ROUNDINGS
+from ..display.html import FIELD_COLORS
 from ..quant.cast import decode, encode, round_to
-from ..quant.lookup import get_format
-from ..quant.scheme import Integer, Scheme
+from ..schemes.lookup import get_format
+from ..schemes.scheme import Integer, Scheme
 from .anatomy import bit_fields, field_widths, number_text
-from .display import FIELD_COLORS
 from .style import COLORS, label_rows, legend_above, log_axis, plain, styled_axes
 
 # %% ../../nbs/tools/03_plots_format.ipynb #89157d02

@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import PIL.Image
 from IPython.display import HTML, Image, display
 
-from float_lab.tools.display import table_html
+from float_lab.display.html import table_html
 from float_lab.tools.style import COLORS, label_rows, legend_above, log_axis, styled_axes
 
 RUNS = {path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).with_name("data").glob("*.json"))}

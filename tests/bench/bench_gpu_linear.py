@@ -7,7 +7,7 @@ from harness import report, save, wanted
 from linear_support import Weight
 
 from float_lab import gpu
-from float_lab.gpu.timing import wall_seconds
+from float_lab.gpu.runtime.timing import wall_seconds
 
 K, WARM = 4096, 0.15
 ORT, TORCH = "ONNX Runtime f32", "torch int4"

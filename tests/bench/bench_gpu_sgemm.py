@@ -9,7 +9,7 @@ from harness import report, rows, save, wanted
 from ort_support import has_webgpu, op_seconds
 
 from float_lab import gpu
-from float_lab.gpu.timing import gpu_seconds, rotation, wall_seconds
+from float_lab.gpu.runtime.timing import gpu_seconds, rotation, wall_seconds
 
 ORT = "ONNX Runtime WebGPU"
 HEADLINE = "square", (), 4096, 4096, 4096

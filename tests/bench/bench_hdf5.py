@@ -17,7 +17,7 @@ import numpy as np
 from harness import report, save, seconds, wanted
 
 import float_lab as fl
-from float_lab.hdf5.samples import write_samples
+from float_lab.hdf5.write.samples import write_samples
 
 rng = np.random.default_rng(0)
 folder = tempfile.TemporaryDirectory()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from float_lab import gpu
-from float_lab.gpu.timing import chain_median, gpu_seconds, rotation, wall_seconds
+from float_lab.gpu.runtime.timing import chain_median, gpu_seconds, rotation, wall_seconds
 
 __all__ = ["copy_rate", "cuda_seconds", "gpu_seconds", "rotation", "wall_seconds"]
 
@@ -46,7 +46,7 @@ def cuda_seconds(call, inputs=((),), repeats=5):
 @cache
 def copy_rate():
     """Bytes a second, read plus written, of a large copy on the device: the ceiling for a memory-bound kernel."""
-    from float_lab.gpu.transfer import copy_bytes
+    from float_lab.gpu.runtime.transfer import copy_bytes
 
     device = gpu.device()
     source = gpu.tensor(np.random.default_rng(0).random(1 << 22, np.float32))

@@ -8,9 +8,9 @@ from ort_support import has_webgpu, op_seconds
 
 import float_lab as fl
 from float_lab import gpu
-from float_lab.gpu.kernels.linear import packed_weight
-from float_lab.gpu.kernels.tuning import copies
-from float_lab.quant.layout import Layout
+from float_lab.gpu.matmul.linear import packed_weight
+from float_lab.gpu.matmul.tuning import copies
+from float_lab.schemes.layout import Layout
 
 rng = np.random.default_rng(0)
 PERIOD = 128
