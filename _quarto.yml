@@ -31,7 +31,7 @@ website:
       - { text: Guides, href: guides/00_tutorial.ipynb }
       - { text: Formats, href: formats/00_ieee.ipynb }
       - { text: CPU, href: core/07_format.ipynb }
-      - { text: Files, href: files/03_opening.ipynb }
+      - { text: Files, href: files/04_opening.ipynb }
       - { text: GPU, href: gpu/tensors/03_tensor.ipynb }
       - { text: Tools, href: tools/03_plots_format.ipynb }
       - { text: Benchmarks, href: benchmarks/00_benchmarks.ipynb }

@@ -10,7 +10,7 @@ from .schemes.lookup import list_formats as list_formats
 from .schemes.mx import MX as MX
 from .quant.quantized import Quantized as Quantized
 from .quant.quantizing import quantize as quantize
-from .schemes.scheme import Integer as Integer
+from .formats.integer import Integer as Integer
 from .schemes.scheme import Scheme as Scheme
 from .core.errors import FlushError as FlushError
 from .core.errors import QuantizeError as QuantizeError
@@ -46,3 +46,5 @@ from .differences.diff import Diff as Diff
 from .differences.diff import Difference as Difference
 from .differences.diff import diff as diff
 from .differences.value_diff import TensorDiff as TensorDiff
+from .core.element import Element as Element
+from .schemes.layout import Layout as Layout

@@ -11,13 +11,14 @@ import pytest
 
 import float_lab as fl
 from float_lab import gpu
+from float_lab.formats.integer import Integer
 from float_lab.gpu.matmul import heuristics as choice
 from float_lab.gpu.matmul.gemm_sizes import Tiles, candidate_tiles
 from float_lab.gpu.matmul.gemv import Strip
 from float_lab.gpu.matmul.gemv_transposed import Band
 from float_lab.gpu.matmul.heuristics import default_choice
 from float_lab.gpu.matmul.linear import packed_weight
-from float_lab.schemes.scheme import Integer, Scheme
+from float_lab.schemes.scheme import Scheme
 
 MADE_UP = [
     fl.Format(4, 6),

@@ -16,7 +16,10 @@ import pytest
 import float_lab as fl
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["core", "formats", "quant", "hdf5", "files", "gpu", "tools"]
+LAYERS = """display core formats schemes cpu quant storage hdf5.datatypes hdf5.raw hdf5.read hdf5.write files conversion
+    differences gpu.runtime gpu.wgsl gpu.tensors gpu.ops gpu.codec gpu.matmul gpu.resize gpu.io tools""".split()  # noqa: SIM905
+# Methods that are a short way to call a function which builds on their class.
+METHODS = {("quant.quantized", "quant.matmul_nbits"), ("conversion.compare", "tools.plots_error")}
 MODULES = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.glob("float_lab/*/**/[!_]*.py")}
 
 
@@ -30,18 +33,39 @@ def imports(module, nodes):
             yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
 
 
+def layer_of(module):
+    return next(layer for layer in LAYERS if module.startswith(f"float_lab.{layer}."))
+
+
+def run_time_nodes(node):
+    """Every node, inside functions too, but none that only a type checker sees."""
+    for child in ast.iter_child_nodes(node):
+        if not (isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"):
+            yield from (child, *run_time_nodes(child))
+
+
 def test_imports_run_one_way():
     graph = {
-        name: set(imports(name, ast.parse(path.read_text()).body)) & MODULES.keys() for name, path in MODULES.items()
+        name: set(imports(name, run_time_nodes(ast.parse(path.read_text())))) & MODULES.keys()
+        for name, path in MODULES.items()
     }
+    for name, needed in METHODS:
+        graph[f"float_lab.{name}"].remove(f"float_lab.{needed}")
     assert "float_lab.core.format" in graph["float_lab.schemes.layout"]
     graphlib.TopologicalSorter(graph).prepare()
     for name, needs in graph.items():
-        layer, *used = (each.split(".")[1].replace("conversion", "tools") for each in (name, *needs))
-        used = set(used)
+        layer, used = layer_of(name), {*map(layer_of, needs)}
         assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), name
-        if layer == "gpu" and name != "float_lab.gpu.io.load":
-            assert not used & {"hdf5", "files"}, name
+        if layer.startswith("gpu") and layer != "gpu.io":
+            assert not any(each.startswith(("hdf5", "files", "conversion")) for each in used), name
+
+
+def test_no_two_modules_share_a_name_and_no_package_hides_a_function():
+    names = [name.rpartition(".")[2] for name in MODULES]
+    assert len(names) == len(set(names))
+    for package in (fl, fl.gpu):
+        folders = {path.parent.name for path in Path(*package.__path__).glob("*/__init__.py")}
+        assert folders & {*package.__all__} <= {"gpu"}
 
 
 def test_the_package_needs_no_development_tool_or_peer():

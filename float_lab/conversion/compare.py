@@ -24,13 +24,13 @@ from ..core.threads import map_spans
 from ..cpu.inputs import Read, reader, span_for, widen
 from ..cpu.rounding import Seed
 from ..display.html import table_html
-from ..display.text import json_number, table_text
+from ..display.text import json_number, size_text, table_text
 from ..files.opening import File
 from ..files.types.hdf5 import HDF5
 from ..formats.names import dtype_format
 from ..hdf5.datatypes.mapping import disk_nbytes
-from ..quant.encoder import Encoder, shared_encoder
-from ..quant.first_pass import LONG_BLOCK
+from ..quant.encoder import Encoder, encoder_for
+from ..quant.first_pass import LONG_BLOCK, first_pass
 from ..quant.metrics import ErrorStats
 from ..quant.quantized import Quantized
 from ..quant.quantizing import layout_for
@@ -38,7 +38,6 @@ from ..schemes.lookup import get_format
 from ..schemes.scheme import Scheme
 from ..storage.lazy import SLAB, LazyArray, check_claims
 from ..storage.markers import Markers, markers_of
-from ..tools.anatomy import size_text
 
 # %% ../../nbs/conversion/11_compare.ipynb #18bbc9a4
 @dataclass
@@ -82,10 +81,10 @@ class Comparison:
             return self.rows[key]
         if key not in self:
             raise KeyError(f"{key} was not compared, only {', '.join(row.format.name for row in self)}")
-        return next(row for row in self if row.format == get_format(key))
+        return next(row for row in self if row.format.spec == get_format(key).spec)
 
     def __contains__(self, key: Any) -> bool:
-        return any(row.format == get_format(key) for row in self)
+        return any(row.format.spec == get_format(key).spec for row in self)
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -263,9 +262,7 @@ def _add(rows: list[Row], name: str | None, tensor: Any, how: Rounding, axis: in
         return np.where(markers.mask(values := read(start, stop)), 0, values) if markers else read(start, stop)
 
     layouts = [layout_for(shape, dtype, row.format, axis) for row in rows]
-    encoders = [
-        shared_encoder(each, how.rounding, how.saturate, False).after_reading(unmarked, how.seed) for each in layouts
-    ]
+    encoders = [encoder_for(each, **vars(how), strict=False, extremes=first_pass(each, unmarked)) for each in layouts]
     for row, layout, stats in zip(rows, layouts, _measure(read, math.prod(shape), encoders, markers), strict=True):
         row.nbytes, row.hdf5_nbytes = row.nbytes + layout.nbytes, row.hdf5_nbytes + disk_nbytes(layout)
         row.count, row.stats = row.count + layout.size, row.stats + stats

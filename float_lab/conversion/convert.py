@@ -32,7 +32,7 @@ from ..schemes.layout import Layout
 from ..schemes.lookup import get_format, list_formats
 from ..schemes.scheme import Scheme
 from ..storage.atomic import absolute, check_target
-from ..storage.flat import element_for
+from ..storage.flat import stored_type_for
 from ..storage.lazy import SLAB, LazyArray
 
 # %% ../../nbs/conversion/10_convert.ipynb #650ba19d
@@ -47,7 +47,7 @@ def _formats(given: Any, max_error: float | None, output: FileType, path: Path) 
         return []
     formats = [get_format(name) for name in named]
     for fmt in formats:
-        if why := output.refusal(element_for(fmt), 0):
+        if why := output.refusal(stored_type_for(fmt), 0):
             raise ValueError(f"{why}. An .h5 file holds every format")
         if isinstance(fmt, Scheme) and not path.name.lower().endswith(output.suffixes):
             raise ValueError(

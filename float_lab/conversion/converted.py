@@ -18,8 +18,9 @@ import numpy as np
 
 from .new_markers import NewMarkers
 from .original import Original
+from ..core.arguments import choice
 from ..core.errors import QuantizeError
-from ..core.format import Format, choice
+from ..core.format import Format
 from ..core.interrupts import checkpoint
 from ..cpu.block_decoding import decode_range
 from ..cpu.inputs import Read

@@ -25,8 +25,8 @@ def vector_kind(shape: tuple[int, ...], slabs: Iterable[np.ndarray]) -> str | No
     rises, falls, whole, last = 0, 0, True, np.empty(0)
     for slab in slabs:
         values = np.concatenate([last, slab], dtype=slab.dtype, casting="unsafe")
-        rises += np.count_nonzero(values[1:] > values[:-1])
-        falls += np.count_nonzero(values[1:] < values[:-1])
+        rises += int(np.count_nonzero(values[1:] > values[:-1]))
+        falls += int(np.count_nonzero(values[1:] < values[:-1]))
         whole &= bool(((slab == slab.round()) & (abs(slab) <= 2.0 ** (np.finfo(slab.dtype).nmant + 1))).all())
         if not whole and 20 * min(rises, falls) > max(shape):
             return None

@@ -27,7 +27,7 @@ from ..formats.ieee import fp32
 from ..formats.names import dtype_format
 from ..quant.quantizing import layout_for
 from ..schemes.scheme import Scheme
-from ..storage.flat import element_for, element_of
+from ..storage.flat import stored_type_for, stored_type_of
 from ..storage.lazy import SLAB, LazyArray
 
 # %% ../../nbs/conversion/08_plan.ipynb #a0b8129e
@@ -115,7 +115,7 @@ class Planner:
 
     def holds(self, array: LazyArray) -> bool:
         "Whether the output has the format of `array`. If not, a kept tensor is written as plain floats."
-        return not self.output.refusal(element_of(array), array.size)
+        return not self.output.refusal(stored_type_of(array), array.size)
 
     def kept_size(self, array: LazyArray) -> int:
         "Bytes that `array` takes in the output if it is kept, before any compression."
@@ -150,7 +150,7 @@ class Planner:
         layout, original = layout_for(array.shape, array.dtype, fmt), self.original(array)
         if layout.format == (array.format or dtype_format(array.dtype)):
             return "already in that format"
-        if self.output.refusal(element_for(layout.format), array.size):
+        if self.output.refusal(stored_type_for(layout.format), array.size):
             return "would end inside a byte"
         if not _keeps_gaps(original, fmt):
             return "has unwritten chunks, which that format would fill"
@@ -171,7 +171,7 @@ class Planner:
         for layout in sorted(layouts, key=self.output.size_of):
             if self.output.size_of(layout) >= self.kept_size(array) or not (rows := np.flatnonzero(left)).size:
                 break
-            if self.output.refusal(element_for(layout.format), layout.size):
+            if self.output.refusal(stored_type_for(layout.format), layout.size):
                 continue
             for i in rows if values is None else rows[~too_coarse(values[rows], layout, self.how, bound)]:
                 trial = Converted(originals[i], layout, self.how, is_checked=True)

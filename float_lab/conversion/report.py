@@ -16,14 +16,12 @@ from typing import Any
 
 from .plan import SPARED
 from ..core.format import Format
-from ..display.html import card_html
-from ..display.listing import bits_text, folded_table_html, plural, shape_text
-from ..display.text import json_number, printable, table_text
+from ..display.html import card_html, folded_table_html
+from ..display.text import bits_text, json_number, plural, printable, shape_text, size_text, table_text
 from ..formats.ieee import fp16, fp32
 from ..hdf5.datatypes.mapping import hdf5_type, is_netcdf
 from ..quant.metrics import ErrorStats
 from ..schemes.scheme import Scheme
-from ..tools.anatomy import size_text
 
 # %% ../../nbs/conversion/09_report.ipynb #7fdc4715
 @dataclass(frozen=True)

@@ -43,9 +43,7 @@ def _from_torch(x: Any, torch: Any) -> np.ndarray:
 
     raw = x.view(torch.int16 if name == "bfloat16" else torch.uint8).numpy()
     if name.endswith("_x2"):  # two values in each byte of the last axis
-        from float_lab.cpu.bitpack import unpack  # it loads numba, which the GPU layer does without
-
-        raw = unpack(raw.ravel(), 4, 2 * raw.size).reshape(*raw.shape[:-1], 2 * math.prod(raw.shape[-1:]))
+        raw = np.stack([raw & 15, raw >> 4], axis=-1).reshape(*raw.shape[:-1], 2 * math.prod(raw.shape[-1:]))
     return raw.view(getattr(ml_dtypes, name.removesuffix("_x2")))
 
 

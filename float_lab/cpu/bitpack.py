@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numba import uint64
 
-from ..core.format import unsigned_dtype
-from ..core.threads import jit, map_spans
-from .jit import TILE, inlined, peek, poke, scratch
+from ..core.element import unsigned_dtype
+from ..core.threads import map_spans
+from .jit import TILE, inlined, jit, peek, poke, scratch
 
 # %% ../../nbs/cpu/04_bitpack.ipynb #1f60e50d
 @inlined

@@ -6,20 +6,19 @@
 __all__ = ['decode_blocks', 'decode_range']
 
 # %% ../../nbs/cpu/09_block_decoding.ipynb #c57b0e24
-import struct
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core.format import Format
-from ..core.threads import jit, map_spans
+from ..core.threads import map_spans
 from .bitpack import packed_range, unpack, unpack_loop
 from .block_extremes import block_edges, spread
-from .block_scales import MINIMUM, read_scales, scheme_fields
+from .block_scales import INTEGER, MINIMUM, TABLE, read_scales, scheme_fields
 from .decoding import decode_codes, decode_loop
 from .inputs import span_for
-from .jit import TILE, scratch
+from .jit import TILE, jit, scratch
 from ..schemes.layout import Layout
 
 # %% ../../nbs/cpu/09_block_decoding.ipynb #95384c26
@@ -57,9 +56,12 @@ def decode_blocks(
             spread(block_offset, edges[: count + 1], tile.size, minimum if s.rule == MINIMUM else zero)
 
         unpack_loop(data[at * s.bits // 8 :], s.bits, codes[: tile.size])
-        if s.is_integer:  # in two's complement if `lowest` is negative
+        if s.kind == INTEGER:  # in two's complement if `lowest` is negative
             for i in range(tile.size):
                 elements[i] = np.float32(np.int32((codes[i] ^ -lowest) + lowest)) * unit
+        elif s.kind == TABLE:
+            for i in range(tile.size):
+                elements[i] = s.values[codes[i]]
         else:
             decode_loop(codes[: tile.size], elements, s.element_decoding[:])
         for i in range(tile.size):
@@ -83,19 +85,12 @@ def decode_range(layout: Layout, parts: Mapping[str, Any], start: int, stop: int
     offsets = scales = packed_range(parts["scales"], fmt.scale.bits, first, end)
     if fmt.offset_bits:
         offsets = unpack(parts["offsets"], fmt.offset_bits, end - first, first).view(np.uint8)
-    tensor_scale = (
-        struct.unpack("<f", packed_range(parts["tensor_scale"], 32, 0, 1).data)[0] if fmt.tensor_scale else 1.0
-    )
+    tensor_scale = packed_range(parts["tensor_scale"], 32, 0, 1).view("<f4").item() if fmt.tensor_scale else 1.0
+    offset_bytes = -(-fmt.offset_bits // 8)
 
     def work(a: int, b: int) -> None:
-        known = data, scales, offsets
-        if a:
-            passed = layout.block_of(start + a) - first
-            known = (
-                data[a * bits // 8 :],
-                scales[passed * fmt.scale.bits // 8 :],
-                offsets[passed * -(-fmt.offset_bits // 8) :],
-            )
+        passed = layout.block_of(start + a) - first
+        known = data[a * bits // 8 :], scales[passed * fmt.scale.bits // 8 :], offsets[passed * offset_bytes :]
         decode_blocks(fields, layout.row_length, layout.block, start + a, *known, tensor_scale, out[a:b])
 
     map_spans(work, out.size, span_for(out.size))

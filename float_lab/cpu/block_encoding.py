@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.threads import jit
-from .bitpack import pack_loop
+from .bitpack import pack_loop, unpack_loop
 from .block_extremes import block_edges, block_extremes, spread
-from .block_scales import CEIL, MINIMUM, choose_scales, read_scales
-from .jit import TILE, inlined, scratch
-from .rounding import GAVE_UP, NONZERO_OUT, round_loop
+from .block_scales import CEIL, INTEGER, MINIMUM, TABLE, choose_scales, read_scales
+from .jit import TILE, inlined, jit, scratch
+from .rounding import GAVE_UP, NONZERO_OUT, OVERFLOW, round_loop
 
 # %% ../../nbs/cpu/10_block_encoding.ipynb #e4bf7830
 @inlined
@@ -48,6 +47,31 @@ def _to_integers(codes: Any, zero: Any, add_zero: bool, lowest: Any, bits: int) 
         codes[i], differing = whole & mask, np.int32(differing | whole ^ origin)
     return NONZERO_OUT * (differing != 0)
 
+# %% ../../nbs/cpu/10_block_encoding.ipynb #4901b312
+@inlined
+def _to_entries(elements: Any, s: Any, codes: Any) -> int:
+    "The code of the nearest entry of the table. Flags any that keeps a value from becoming zero."
+    kept = False
+    for i in range(elements.size):
+        rank = np.int64(0)
+        for bit in range(s.bits - 1, -1, -1):
+            rank += np.int64(elements[i] > s.thresholds[rank + (1 << bit) - 1]) << bit
+        codes[i] = s.order[rank]
+        kept |= (elements[i] != 0) & (s.values[codes[i]] != 0)
+    return NONZERO_OUT * kept
+
+# %% ../../nbs/cpu/10_block_encoding.ipynb #ba0f4de7
+@inlined
+def _out_of_reach(s: Any, low: Any, high: Any, scale: Any, offset: Any, tensor_scale: Any) -> int:
+    "OVERFLOW if a block has such a value. A scale that was flushed to zero counts as the smallest."
+    far = False
+    for b in range(low.size):
+        shift = np.float64(offset[b]) if s.offset_lane else np.float64(s.middle)
+        zero, origin = (0.0, shift) if s.rule == MINIMUM else (shift, 0.0)
+        reach = max(abs(zero), abs(s.top - zero)) * max(abs(scale[b]), s.least_scale) * tensor_scale
+        far |= max(abs(low[b] - origin), abs(high[b] - origin)) > 2 * reach + abs(origin) / 8
+    return OVERFLOW * far
+
 # %% ../../nbs/cpu/10_block_encoding.ipynb #9fb26ade
 @jit
 def encode_blocks(
@@ -63,6 +87,7 @@ def encode_blocks(
     values: Any,  # float32: the whole blocks around the range, or the range alone if their extremes are `known`
     origin: int,  # the index of `values[0]` in stored order
     known: Any,  # the lowest and the highest value of every block in the tensor, or of none
+    given: bool,  # whether `scales` and `offsets` are to be read instead
     by_reciprocal: bool,
     rounding: Any,  # the fields, `special` and `key` of the elements' `Rounder`
     special: bool,
@@ -90,24 +115,35 @@ def encode_blocks(
             fresh, signed = edges[handed_on : count + 1], s.rule > CEIL
             block_extremes(values, at - origin, fresh, signed, low[handed_on:], high[handed_on:])
 
-        flags |= choose_scales(fields, low[:count], high, times, codes, offset_codes)
-        pack_loop(codes[:count], s.scale_bits, scales[(first - base) * s.scale_bits // 8 :])
+        found = choose_scales(fields, low[:count], high, times, codes, offset_codes)
+        for part, bits, lanes in ((scales, s.scale_bits, codes), (offsets, s.offset_lane, offset_codes)):
+            if bits and given:
+                unpack_loop(part[(first - base) * bits // 8 :], bits, lanes[:count])
+            elif bits:
+                pack_loop(lanes[:count], bits, part[(first - base) * bits // 8 :])
         read_scales(fields, codes[:count], offset_codes, block_factor, block_offset)
+        flags |= (
+            found & ~OVERFLOW | _out_of_reach(s, low[:count], high, block_factor, block_offset, times)
+            if given
+            else found
+        )
         for b in range(count):
             block_factor[b] = _factor(block_factor[b], times, by_reciprocal)
         spread(block_factor, edges[: count + 1], size, factor)
         if s.offset_lane:
-            pack_loop(offset_codes[:count], s.offset_lane, offsets[(first - base) * s.offset_lane // 8 :])
             spread(block_offset, edges[: count + 1], size, minimum if s.rule == MINIMUM else zero)
         for b in range(count if s.rule == MINIMUM else 0):
             flags |= NONZERO_OUT * (block_offset[b] != 0)
 
         tile = values[at - origin : at - origin + size]
         _to_elements(tile, factor, zero, minimum, by_reciprocal, elements)
-        found = GAVE_UP if special else round_loop(elements[:size], codes, rounding, key, at, None, tile)
+        if s.kind == TABLE:
+            found = _to_entries(elements[:size], s, codes)
+        else:
+            found = GAVE_UP if special else round_loop(elements[:size], codes, rounding, key, at, None, tile)
         if found == GAVE_UP:
             found = round_loop(elements[:size], codes, rounding, key, at, np.bool_(True), tile)
-        if s.is_integer:
+        if s.kind == INTEGER:
             found = _to_integers(codes[:size], zero, not by_reciprocal, s.lowest, s.bits)
         flags |= found & NONZERO_OUT
         pack_loop(codes[:size], s.bits, data[(at - start) * s.bits // 8 :])

@@ -14,8 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..core.threads import jit
-from .jit import address, inlined, pun
+from .jit import address, inlined, jit, pun
 
 # %% ../../nbs/cpu/07_block_extremes.ipynb #da8b32cc
 @jit

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
+from ..core.element import Element
 from ..core.format import Format
-from ..core.threads import jit
-from .jit import TILE, anatomy, inlined, normalised, pun, shift_left, shift_right
+from .jit import TILE, anatomy, inlined, jit, normalised, pun, shift_left, shift_right
 
 # %% ../../nbs/cpu/02_decoding.ipynb #006d0779
 @inlined
@@ -86,8 +86,8 @@ def decode_codes(codes: np.ndarray, f: Format, out: np.ndarray | None = None) ->
     return out
 
 
-def check_codes(codes: np.ndarray, f: Format) -> None:
+def check_codes(codes: np.ndarray, f: Element) -> None:
     "Raise unless every integer is a code of `f`."
     for extreme in (int(codes.max(initial=0)), int(codes.min(initial=0))):
         if extreme >> f.bits:
-            raise ValueError(f"{extreme} is not a code of {f}, whose {f.bits} bits go from 0 to {2**f.bits - 1}")
+            raise ValueError(f"{extreme} is not a code of {f.name}, whose {f.bits} bits go from 0 to {2**f.bits - 1}")

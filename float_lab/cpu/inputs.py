@@ -54,10 +54,6 @@ class _Copying:
 
 LEAST_SPAN = 1 << 17
 
-# Until it has seen so large a block freed, glibc hands each span's temporaries back to the kernel, and page faults
-# then cost more than the rounding.
-np.empty(16 << 20, np.uint8)
-
 
 def span_for(size: int, read: Read | None = None) -> int:
     "How many values a thread takes at a time: enough to hide Python's overhead, few enough to stay in the cache."

@@ -4,19 +4,19 @@
 
 # %% auto #0
 __all__ = ['ROUNDINGS', 'OVERFLOW', 'INFINITE', 'NOT_A_NUMBER', 'NO_CODE', 'NONZERO_IN', 'NONZERO_OUT', 'Seed', 'GAVE_UP',
-           'fixed_seed', 'seed_key', 'round_loop', 'Rounder', 'rounding_fields']
+           'fixed_seed', 'seed_key', 'RoundingFields', 'round_loop', 'Rounder', 'rounding_fields']
 
 # %% ../../nbs/cpu/03_rounding.ipynb #7b04b889
 import secrets
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from ..core.format import Format, choice, whole_number
-from ..core.threads import jit
-from .jit import RUN, anatomy, inlined, normalised, prefetch, pun, shift_left, shift_right
+from ..core.arguments import choice, whole_number
+from ..core.format import Format
+from .jit import PREFETCH_STEP, anatomy, inlined, jit, normalised, prefetch, pun, shift_left, shift_right
 
 # %% ../../nbs/cpu/03_rounding.ipynb #903893c9
 ROUNDINGS = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic")
@@ -64,6 +64,26 @@ def seed_key(seed: Seed) -> tuple[int, int]:
     return divmod(x ^ x >> 31, 2**32)
 
 # %% ../../nbs/cpu/03_rounding.ipynb #c582733e
+class RoundingFields(NamedTuple):
+    "A format and a mode, as the numbers that the CPU's loop and the GPU's shader both work from."
+
+    mantissa_bits: int
+    lowest: int  # the input's exponent field at the format's smallest normal value
+    no_zero: int  # for a format without a zero, the leading one that its lowest exponent has; otherwise 0
+    max_code: int
+    sign_mask: int
+    zero_sign: int  # the sign bit that a negative zero gets
+    over_plus: int  # the codes for a positive and a negative overflow, an infinity and a NaN
+    over_minus: int
+    at_inf: int
+    at_nan: int
+    unsigned: int
+    no_code: int  # the code for a negative number or a zero that the format lacks
+    limit_plus: int  # a positive value rounds up if the bits that are cut off exceed this
+    limit_minus: int  # the same for a negative one
+    odd_step: int  # taken off the limit if the code is odd
+
+
 GAVE_UP = -1
 
 
@@ -82,10 +102,10 @@ def round_loop(values: Any, codes: Any, fields: Any, key: Any, start: int, speci
     all_but_sign = shift_right(word(-1), word(1))
     infinity = shift_left(word(2 * float_bias + 1), float_mantissa)
     flags, peak, top = word(0), word(0), word(0)
-    for first in range(0, values.size, RUN):
-        for line in range(0, RUN, 16):
+    for first in range(0, values.size, PREFETCH_STEP):
+        for line in range(0, PREFETCH_STEP, 16):
             prefetch(source, first + line)
-        for i in range(np.uint64(first), np.uint64(min(first + RUN, values.size))):
+        for i in range(np.uint64(first), np.uint64(min(first + PREFETCH_STEP, values.size))):
             bits = pun(values[i])
             negative, magnitude = bits < 0, word(bits & all_but_sign)
 
@@ -158,8 +178,8 @@ def _plan(f: Format, typed: str, saturate: bool) -> tuple[str, dict[int, np.ndar
     return rounding, fields, not usual
 
 
-def rounding_fields(f: Format, rounding: str, saturate: bool, itemsize: int = 4) -> list[int]:
-    "What the loop needs to know to round floats of `itemsize` bytes, in the order in which it unpacks them."
+def rounding_fields(f: Format, rounding: str, saturate: bool, itemsize: int = 4) -> RoundingFields:
+    "What the loop needs to know to round floats of `itemsize` bytes."
     half = 1 << (8 * itemsize - 2)
     never = 2 * half - 1
     limit_plus, limit_minus, odd_step = {
@@ -175,10 +195,20 @@ def rounding_fields(f: Format, rounding: str, saturate: bool, itemsize: int = 4)
     over_plus, over_minus = (
         f.max_code if way == never or rounding == "odd" else at_inf for way in (limit_plus, limit_minus)
     )
-    lowest = f.emin + np.finfo(f"f{itemsize}").maxexp - 1
-    no_zero = 0 if f.subnormals else 1 << f.mantissa_bits
-    zero_sign = 0 if f.nan_is_negative_zero else f.sign_mask
-    at_nan = f.nan_code or 0
-    layout = [f.mantissa_bits, lowest, no_zero, f.max_code, f.sign_mask, zero_sign]
-    specials = [over_plus, over_minus, at_inf, at_nan, int(not f.signed), 0 if saturate else at_nan]
-    return [*layout, *specials, limit_plus, limit_minus, odd_step]
+    return RoundingFields(
+        mantissa_bits=f.mantissa_bits,
+        lowest=f.emin + np.finfo(f"f{itemsize}").maxexp - 1,
+        no_zero=0 if f.subnormals else 1 << f.mantissa_bits,
+        max_code=f.max_code,
+        sign_mask=f.sign_mask,
+        zero_sign=0 if f.nan_is_negative_zero else f.sign_mask,
+        over_plus=over_plus,
+        over_minus=over_minus,
+        at_inf=at_inf,
+        at_nan=f.nan_code or 0,
+        unsigned=int(not f.signed),
+        no_code=0 if saturate else f.nan_code or 0,
+        limit_plus=limit_plus,
+        limit_minus=limit_minus,
+        odd_step=odd_step,
+    )

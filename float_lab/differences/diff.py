@@ -15,9 +15,8 @@ from typing import Any
 
 from .inventory import Inventory, inventory
 from .value_diff import TensorDiff, diff_values
-from ..display.html import card_html
-from ..display.listing import attr_text, folded_table_html, plural
-from ..display.text import json_number, printable, table_text
+from ..display.html import card_html, folded_table_html
+from ..display.text import attr_text, json_number, plural, printable, table_text
 from ..files.opening import File
 
 # %% ../../nbs/differences/03_diff.ipynb #2259876e

@@ -17,7 +17,7 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5s, h5t
 
 from ..core.ranges import flat_boxes
-from ..display.listing import shape_text
+from ..display.text import shape_text
 from ..files.opening import File
 from ..hdf5.datatypes.labels import LABEL
 from ..hdf5.raw.verbatim import referent, unfolded, verbatim

@@ -13,15 +13,16 @@ from typing import Any
 import numpy as np
 
 from ..core.format import Format
-from ..core.threads import jit, map_spans
+from ..core.threads import map_spans
+from ..cpu.jit import jit
 from ..formats.bfloat import bf16
 from ..schemes.layout import Layout
 from ..schemes.lookup import SCHEMES
-from ..storage.flat import Element, OpenFile, element_bits, flat_array
+from ..storage.flat import OpenFile, StoredType, flat_array, stored_bits
 from ..storage.lazy import ByteRanges, LazyArray
 
 # %% ../../nbs/files/02_gguf_blocks.ipynb #0e199944
-_PLAIN: dict[int, Element] = {0: np.dtype("f4"), 1: np.dtype("f2"), 28: np.dtype("f8"), 30: bf16}
+_PLAIN: dict[int, StoredType] = {0: np.dtype("f4"), 1: np.dtype("f2"), 28: np.dtype("f8"), 30: bf16}
 _PLAIN |= {24 + i: np.dtype(f"i{1 << i}") for i in range(4)}
 _PACKED = {2: SCHEMES["q4_0"], 3: SCHEMES["q4_1"], 8: SCHEMES["q8_0"], 39: SCHEMES["mxfp4"]}
 
@@ -110,7 +111,7 @@ def gguf_array(file: OpenFile, name: str, shape: tuple[int, ...], kind: int, off
     "The tensor of GGML type `kind` at `offset`. `swapped` says that the file is big-endian."
     if kind in _PLAIN:
         element = _PLAIN[kind]
-        data = file.span(name, offset, math.prod(shape) * element_bits(element) // 8)
+        data = file.span(name, offset, math.prod(shape) * stored_bits(element) // 8)
         if swapped and isinstance(element, Format):
             data = ByteRanges(data.nbytes, _Columns(data, 2, 0, 2, swapped).read)
         elif isinstance(element, np.dtype):

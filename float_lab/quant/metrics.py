@@ -15,9 +15,9 @@ import numpy as np
 
 from ..core.arrays import real_array
 from ..core.format import Format
-from ..core.threads import jit, map_spans
+from ..core.threads import map_spans
 from ..cpu.inputs import reader, span_for
-from ..cpu.jit import pun
+from ..cpu.jit import jit, pun
 from ..schemes.scheme import Scheme
 
 # %% ../../nbs/quant/02_metrics.ipynb #26a6657c

@@ -44,10 +44,12 @@ def check_flush(flags: int, fmt: Format | Scheme) -> None:
         raise FlushError(f"every value would become zero in {fmt}, {cause}")
 
 
-def refusal(flag: int, value: float, layout: Layout, index: int) -> QuantizeError:
-    "The error for `value`, at `index` in stored order, which raised `flag`."
+def refusal(flag: int, value: float, layout: Layout, index: int, given: bool = False) -> QuantizeError:
+    "The error for `value`, at `index` in stored order, which raised `flag`, perhaps under scales that were `given`."
     fmt = layout.format
-    if isinstance(fmt, Scheme):
+    if given:
+        cause = "is far past what the given scale lets its block reach: check the scales, or pass saturate=True"
+    elif isinstance(fmt, Scheme):
         ways = "replace it, or use a plain format, such as bf16"
         cause = {
             OVERFLOW: f"is past the range of {fmt}: use a wider scale format, or a plain format",

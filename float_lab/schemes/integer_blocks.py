@@ -10,7 +10,8 @@ from typing import Any
 
 from ..core.format import Format
 from ..formats.ieee import fp16
-from .scheme import Integer, Scheme
+from ..formats.integer import Integer
+from .scheme import Scheme
 
 # %% ../../nbs/schemes/05_integer_blocks.ipynb #8e021bbf
 class IntBlocks(Scheme):
@@ -37,7 +38,7 @@ class IntBlocks(Scheme):
     @property
     def symmetric(self) -> bool:
         "Whether the zero point is fixed at the middle code."
-        return self.rule == "symmetric"
+        return self.decoding == "symmetric"
 
     def for_input(self, source: Format | None) -> Scheme:
         "With float16 scales if the weights are float16, as in ONNX Runtime."

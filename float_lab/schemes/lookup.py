@@ -10,13 +10,14 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from ..core.element import Element
 from ..core.format import Format
 from ..formats.names import FORMATS, name_of, parse_format, unknown_name
 from .integer_blocks import INT_SCHEMES, IntBlocks
 from .mx import MX_SCHEMES
 from .nvfp4 import nvfp4
 from .scaled_fp8 import SCALED_FP8
-from .scheme import Integer, Scheme
+from .scheme import Scheme
 
 # %% ../../nbs/schemes/06_lookup.ipynb #411a3575
 SCHEMES = {s.name: s for s in (*SCALED_FP8, *MX_SCHEMES, nvfp4, *INT_SCHEMES)}
@@ -63,8 +64,7 @@ def _parse_scheme(name: str) -> Scheme | None:
         if element := parse_format("e4m3fn" if match[1] == "fp8" else match[1]):
             return Scheme(element, block_size=_block(match[2]), name=name)
     elif match := re.fullmatch(r"([^:]+):([^:]+):([^:]+):([^:]+)(:global)?", name):
-        integer = re.fullmatch(r"(u?)int(\d)(?:f(\d))?", match[1])
-        kind = Integer(int(integer[2]), not integer[1], int(integer[3] or 0)) if integer else match[1]
+        kind = next(filter(None, (each.from_spec(match[1]) for each in Element.__subclasses__())), match[1])
         scheme = Scheme(kind, match[2], _block(match[3]), match[4], bool(match[5]))
         return _BY_SPEC.get(scheme.spec, scheme)
     return None

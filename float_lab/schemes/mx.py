@@ -8,8 +8,9 @@ __all__ = ['MX_SCHEMES', 'MX']
 # %% ../../nbs/schemes/02_mx.ipynb #b68974d3
 from typing import Any
 
-from ..core.format import choice
-from .scheme import Integer, Scheme
+from ..core.arguments import choice
+from ..formats.integer import Integer
+from .scheme import Scheme
 
 # %% ../../nbs/schemes/02_mx.ipynb #8115820c
 class MX(Scheme):

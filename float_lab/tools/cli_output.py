@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import float_lab as fl
-from ..core.format import Format
-from ..display.text import printable, table_text
-from ..schemes.scheme import Scheme
+from ..core.format import Format, bit_fields, format_facts
+from ..display.text import number_text, printable, size_text, table_text
+from ..schemes.scheme import Scheme, scheme_facts
 from ..storage.atomic import replacing
-from .anatomy import bit_fields, facts, field_widths, neighbours, number_text, parse_number, size_text
+from .typed_number import neighbours, parse_number
 
 if TYPE_CHECKING:
     from float_lab.conversion.compare import Comparison
@@ -32,7 +32,7 @@ def formats_text() -> str:
             f.exponent_bits,
             f.mantissa_bits,
             *map(number_text, (f.max, f.smallest_subnormal, f.eps)),
-            facts(f)["specials"],
+            format_facts(f)["specials"],
         ]
         for f in fl.list_formats()
         if isinstance(f, Format)
@@ -53,8 +53,9 @@ def formats_text() -> str:
 
 def format_text(f: Format | Scheme) -> str:
     "The facts about one format or scheme."
-    bits = [("layout", " ".join(name[0] * width for name, width in field_widths(f)))] if isinstance(f, Format) else []
-    return f"{printable(f.name)}\n" + table_text([], [("", *line) for line in [*bits, *facts(f).items()]])
+    facts = format_facts(f) if isinstance(f, Format) else scheme_facts(f)
+    bits = [("layout", " ".join(name[0] * width for name, width in f.field_widths))] if isinstance(f, Format) else []
+    return f"{printable(f.name)}\n" + table_text([], [("", *line) for line in [*bits, *facts.items()]])
 
 # %% ../../nbs/tools/07_cli_output.ipynb #c95f45ee
 def number_table(x: float, formats: list[Format], rounding: str = "nearest_even") -> str:
@@ -91,7 +92,8 @@ def show_text(words: list[str], rounding: str | None = None) -> str:
 # %% ../../nbs/tools/07_cli_output.ipynb #7ed73d50
 def info_text(path: Path, as_json: bool = False, follow_external: bool = False) -> str:
     "The tensors and attributes of a file."
-    from float_lab.display.listing import HEADERS, attr_text, entries_of, summary
+    from float_lab.display.text import attr_text
+    from float_lab.files.listing import HEADERS, entries_of, summary
 
     with fl.open(path, follow_external) as file:
         entries, attrs = entries_of(file), file.attrs

@@ -14,7 +14,7 @@ from matplotlib import cbook
 from matplotlib.figure import Figure
 
 import float_lab as fl
-from .anatomy import size_text
+from ..display.text import size_text
 
 # %% ../../nbs/tools/09_demo.ipynb #757a85b2
 COMPARED = ("fp16", "bf16", "e5m2", "mxfp8", "int8_asym", "mxfp6_e2m3", "q4_1", "nvfp4")

@@ -17,16 +17,17 @@ from matplotlib.figure import Figure
 
 from ..conversion.compare import compare
 from ..core.arrays import real_array
-from ..core.format import SPECIALS, Format
+from ..core.format import SPECIALS, Format, bits_html, format_html
 from ..cpu.rounding import ROUNDINGS
-from ..display.html import bits_html, card_html, format_html
+from ..display.html import card_html
+from ..display.text import number_text
 from ..formats.names import FORMATS, with_known_name
 from ..quant.cast import decode, encode
 from ..schemes.lookup import get_format
-from .anatomy import neighbours, number_text, parse_number
 from .plots_data import plot_histogram
 from .plots_format import plot_error
 from .style import COLORS, legend_above, styled_axes
+from .typed_number import neighbours, parse_number
 
 # %% ../../nbs/tools/06_explorer.ipynb #53842e77
 def number_report(x: float, f: Format, rounding: str, saturate: bool) -> str:

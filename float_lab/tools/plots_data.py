@@ -12,21 +12,22 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from ..core.arguments import choice, whole_number
 from ..core.arrays import real_array
-from ..core.format import Format, choice, whole_number
-from ..core.threads import jit, map_spans
+from ..core.format import Format
+from ..core.threads import map_spans
 from ..cpu.bitpack import pack
 from ..cpu.block_decoding import decode_range
 from ..cpu.inputs import Read, span_for
-from ..cpu.jit import pun
+from ..cpu.jit import jit, pun
 from ..cpu.rounding import ROUNDINGS
+from ..display.text import number_text
 from ..quant.cast import decode, round_to
 from ..quant.encoder import Encoder
 from ..quant.metrics import overflow_limit
-from ..quant.quantizing import encoder_of, quantize
+from ..quant.quantizing import cast_encoder, quantize
 from ..schemes.lookup import get_format
 from ..schemes.scheme import Scheme
-from .anatomy import number_text
 from .plots_format import element_format
 from .style import COLORS, legend_above, log_axis, plain, styled_axes
 
@@ -43,7 +44,7 @@ def plot_histogram(
     f, values = get_format(fmt), real_array(x)
     if whole_number("bins", bins) < 1:
         raise ValueError(f"bins must be at least 1, not {bins}")
-    encoder, read = encoder_of(values, f, rounding, saturate, 0, None, strict=False)
+    encoder, read = cast_encoder(values, f, rounding, saturate, 0)
     ends = map_spans(lambda a, b: _smallest_and_largest(read(a, b)), values.size, span_for(values.size))
     if not (high := max((largest for _, largest in ends), default=0)):
         raise ValueError("the tensor has no finite, non-zero value to plot")

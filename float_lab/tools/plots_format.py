@@ -14,13 +14,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from ..core.format import Format, choice
+from ..core.arguments import choice
+from ..core.format import Format, bit_fields
 from ..cpu.rounding import ROUNDINGS
 from ..display.html import FIELD_COLORS
+from ..display.text import number_text
+from ..formats.integer import Integer
 from ..quant.cast import decode, encode, round_to
 from ..schemes.lookup import get_format
-from ..schemes.scheme import Integer, Scheme
-from .anatomy import bit_fields, field_widths, number_text
+from ..schemes.scheme import Scheme
 from .style import COLORS, label_rows, legend_above, log_axis, plain, styled_axes
 
 # %% ../../nbs/tools/03_plots_format.ipynb #89157d02
@@ -38,8 +40,10 @@ def element_format(f: Format | Scheme) -> Format:
         return f
     e, name = f.element, f"{f.name} element"
     if isinstance(e, Integer):
-        signed = e.signed or f.rule == "symmetric"
+        signed = e.signed or f.decoding == "symmetric"
         return Format(0, e.bits - signed, 1 + signed - e.bits + e.fraction_bits, "none", signed, name=name)
+    if not isinstance(e, Format):
+        raise TypeError(f"this plot is for floats and integers, and {f} has a table of elements")
     return Format(e.exponent_bits, e.mantissa_bits, e.bias, e.specials, name=name)
 
 
@@ -85,7 +89,7 @@ def _draw_code(ax: Axes, row: int, f: Format, value: float | None) -> float:
     for field, digits in bit_fields(code, f):
         for digit in digits:
             left = _draw_box(ax, row, left, 1, field, "" if value is None else digit)
-    widths = " + ".join(str(width) for _, width in field_widths(f))
+    widths = " + ".join(str(width) for _, width in f.field_widths)
     return _draw_note(ax, row, left, widths if value is None else f"= {float(decode(code, f)):.9g}")
 
 
@@ -93,9 +97,8 @@ def _draw_block(ax: Axes, row: int, s: Scheme) -> float:
     left = _draw_box(ax, row, 0, 6, "scale", f"{s.scale.name}: {s.scale.bits} bits")
     if s.offset_bits:
         left = _draw_box(ax, row, left, 3, "offset", f"{s.offset_bits} bits")
-    fields = field_widths(s.element) if isinstance(s.element, Format) else [("integer", s.element.bits)]
     left += 0.6
-    for field, width in fields:
+    for field, width in s.element.field_widths:
         for _ in range(width):
             left = _draw_box(ax, row, left, 1, field)
     count = f"× {s.block_size}: {s.bits:.4g} bits a value" if isinstance(s.block_size, int) else f"× a {s.block_size}"

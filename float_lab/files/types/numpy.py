@@ -23,7 +23,7 @@ from ...core.indexing import split_index
 from ...core.interrupts import checkpoint
 from ...core.ranges import flat_boxes
 from ..file_type import Cargo, Contents, FileType, Opener, Target, register
-from ...storage.flat import FlatArray, OpenFile, byte_slabs, checked_shape, element_of, memory_slabs
+from ...storage.flat import FlatArray, OpenFile, byte_slabs, checked_shape, memory_slabs, stored_type_of
 from ...storage.lazy import SLAB, ByteRanges, LazyArray
 from ...storage.metadata import attrs_from_text, attrs_to_text, parse_object
 
@@ -247,7 +247,7 @@ def _write_array(file: IO[bytes], name: str, array: np.ndarray | LazyArray) -> N
     shape, fortran = array.shape, isinstance(array, np.ndarray) and array.flags.fnc
     if isinstance(array, np.ndarray) and fortran:  # stored as it lies, as `np.save` does
         array = array.T
-    header = ascii({"descr": npy.dtype_to_descr(element_of(array)), "fortran_order": fortran, "shape": shape})
+    header = ascii({"descr": npy.dtype_to_descr(stored_type_of(array)), "fortran_order": fortran, "shape": shape})
     version, width = (1, 2) if len(header) < 65_000 else (2, 4)
     text = (header + " " * (-(len(header) + 9 + width) % 64) + "\n").encode()  # values start on a multiple of 64 bytes
     if 8 + width + len(text) > _HEADER_LIMIT:

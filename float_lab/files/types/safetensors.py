@@ -20,13 +20,13 @@ from ...core.format import Format
 from ..file_type import Cargo, Contents, FileType, Target, register
 from ...formats.names import FORMATS
 from float_lab.storage.flat import (
-    Element,
     OpenFile,
+    StoredType,
     byte_slabs,
     checked_shape,
-    element_bits,
-    element_of,
     flat_array,
+    stored_bits,
+    stored_type_of,
 )
 from ...storage.lazy import LazyArray
 from ...storage.metadata import attrs_from_text, attrs_to_text, parse_object
@@ -37,7 +37,7 @@ _NUMPY |= dict(F16="<f2", F32="<f4", F64="<f8", C64="<c8")
 _PACKED = dict(BF16="bf16", F8_E4M3="e4m3fn", F8_E5M2="e5m2", F8_E4M3FNUZ="e4m3fnuz", F8_E5M2FNUZ="e5m2fnuz")
 _PACKED |= dict(F8_E8M0="e8m0fnu", F6_E2M3="e2m3fn", F6_E3M2="e3m2fn", F4="e2m1fn")
 
-ELEMENTS: dict[str, Element] = {tag: np.dtype(code) for tag, code in _NUMPY.items()}
+ELEMENTS: dict[str, StoredType] = {tag: np.dtype(code) for tag, code in _NUMPY.items()}
 ELEMENTS |= {tag: FORMATS[name] for tag, name in _PACKED.items()}
 HEADER_LIMIT = 100_000_000  # bytes, as in the reference implementation
 
@@ -65,7 +65,7 @@ def read_safetensors(file: OpenFile) -> Contents:
     return contents
 
 
-def _checked_entry(name: str, entry: Any) -> tuple[tuple[int, ...], Element, int, int]:
+def _checked_entry(name: str, entry: Any) -> tuple[tuple[int, ...], StoredType, int, int]:
     try:
         tag, shape, (start, stop) = str(entry["dtype"]), entry["shape"], entry["data_offsets"]
     except (TypeError, KeyError, ValueError):
@@ -81,9 +81,9 @@ def _checked_entry(name: str, entry: Any) -> tuple[tuple[int, ...], Element, int
 
 
 @lru_cache(maxsize=256, typed=True)  # the tensors of a checkpoint share a few shapes
-def _checked_type(tag: str, *lengths: Any) -> tuple[tuple[int, ...], Element, int]:
+def _checked_type(tag: str, *lengths: Any) -> tuple[tuple[int, ...], StoredType, int]:
     shape, element = checked_shape("", lengths), ELEMENTS[tag]
-    return shape, element, math.prod(shape) * element_bits(element)
+    return shape, element, math.prod(shape) * stored_bits(element)
 
 # %% ../../../nbs/files/types/02_safetensors.ipynb #4390c145
 _TAGS = {element: tag for tag, element in ELEMENTS.items()}
@@ -104,9 +104,9 @@ def write_safetensors(path: Path, arrays: Mapping[str, np.ndarray | LazyArray], 
         raise ValueError("safetensors reserves the name '__metadata__'")
     groups: defaultdict[Any, list[str]] = defaultdict(list)
     for name, array in arrays.items():
-        groups[element_of(array)].append(name)
+        groups[stored_type_of(array)].append(name)
     entries, order, end = dict.fromkeys(arrays, ""), [], 0
-    for element in sorted(groups, key=element_bits, reverse=True):
+    for element in sorted(groups, key=stored_bits, reverse=True):
         tag = _TAGS[element]
         for name in groups[element]:
             array = arrays[name]

@@ -95,9 +95,8 @@ def _packed_rows(packed: PackedTensor, shape: Shape, start: int) -> PackedTensor
     if old.axis is not None or old.merged >= len(shape) or shape[1:] != old.shape[1 - len(shape) :] or not size:
         return None
     new, parts = Layout(shape, old.format, None, old.merged), {}
-    firsts = {"codes": start, "tensor_scale": 0}
     for part, (count, bits) in new.fields.items():
-        first = firsts.get(part, old.block_of(start))
+        first = old.fields_in(part, start, start + size).start
         if first * bits % 32 or count * bits % 8:
             return None
         parts[part] = packed.device.allocate(count * bits // 8)

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 import float_lab as fl
+from ...core.arguments import choice
 from ...core.arrays import real_array
-from ...core.format import Format, choice
+from ...core.format import Format
 from ...cpu.rounding import NONZERO_IN, NONZERO_OUT, ROUNDINGS, Seed, fixed_seed, seed_key
 from .min_max import block_spans, find_tensor_scale, input_window
 from .quantize_kernel import needs_signs, packing_kernel
@@ -33,7 +34,7 @@ from ...schemes.scheme import Scheme
 
 # %% ../../../nbs/gpu/codec/06_quantize.ipynb #3516bb59
 @lru_cache(maxsize=1024)
-def _plan(layout: Layout, rounding: str, saturate: bool, target: Device) -> tuple[Kernel, bool, list[tuple]]:
+def _plan(layout: Layout, spec: str, rounding: str, saturate: bool, target: Device) -> tuple[Kernel, bool, list[tuple]]:
     "The kernel, whether it needs a pass for the extremes, and each section with its workgroups and parameters."
     division, length = divide(layout, target)
     runs = []
@@ -41,7 +42,7 @@ def _plan(layout: Layout, rounding: str, saturate: bool, target: Device) -> tupl
         groups, share = groups_for(division, layout, section)
         runs.append((section, groups, (*share, section.start % 2**32, section.start >> 32)))
     two_passes = isinstance(layout.format, Scheme) and not division.team
-    return packing_kernel(layout.format, rounding, saturate, division), two_passes, runs
+    return packing_kernel(layout.format, spec, rounding, saturate, division), two_passes, runs
 
 
 def _pack(
@@ -49,7 +50,7 @@ def _pack(
 ) -> tuple[dict[str, Buffer], Buffer]:
     "The parts for a tensor that is dense in stored order, and the kernel's status word."
     target, fmt = device(), layout.format
-    kernel, two_passes, runs = _plan(layout, rounding, saturate, target)
+    kernel, two_passes, runs = _plan(layout, fmt.spec, rounding, saturate, target)
     parts = {part: target.allocate(nbytes) for part, nbytes in layout.part_nbytes.items()}
     status = target.allocate(4)
     clear(status)

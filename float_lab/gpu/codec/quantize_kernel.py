@@ -14,11 +14,12 @@ from .min_max import INPUT_PARAMS, folded, run_source
 from .work_split import DIVISION_PARAMS, Division, division_source
 from ..runtime.kernel import Kernel
 from ..wgsl.decode_code import constants, function
-from ..wgsl.loader import element_of, word_of, word_type
+from ..wgsl.loader import word_of, word_type
 from ..wgsl.round_value import NOISE
 from ..wgsl.scale_rules import DOUBT, scaling
 from ..wgsl.softfloat import ARITHMETIC
-from ...schemes.scheme import AFFINE_RULES, Scheme
+from ...schemes.layout import element_of, parts_of
+from ...schemes.scheme import Scheme
 
 # %% ../../../nbs/gpu/codec/05_quantize_kernel.ipynb #d258a68a
 _SOURCE = """
@@ -51,7 +52,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let whole = (LOOSE || place.count == RUN) && !(STRADDLED && block_of(place.i + RUN - 1u) != place.block);
     var packed = Packed();
     if place.count > 0u {
-        if NEAREST_EVEN && whole && is_ordinary(scale, low_of(span), high_of(span), least_of(v)) {
+        let quick = NEAREST_EVEN && whole;
+        if quick && is_ordinary(scale, low_of(span), high_of(span), least_of(v)) {
             packed = ordinary_run(place, v, scale);
             packed.flags |= select(0u, NONZERO_IN, ((low_of(span) | high_of(span)) << 1u) != 0u);
         } else {
@@ -188,15 +190,18 @@ def _storing(words: int, loose: bool) -> tuple[str, str]:
 
 # %% ../../../nbs/gpu/codec/05_quantize_kernel.ipynb #c38820b2
 @lru_cache(maxsize=512)
-def packing_kernel(fmt: Format | Scheme, rounding: str, saturate: bool, division: Division) -> Kernel:
-    "The kernel. It reads `values`, any `spans` and `tensor_scale`; it writes the other parts and `status`."
+def packing_kernel(fmt: Format | Scheme, spec: str, rounding: str, saturate: bool, division: Division) -> Kernel:
+    """The kernel. It reads `values`, any `spans` and `tensor_scale`; it writes the other parts and `status`.
+
+    Equal schemes may have different rules, so the `spec` of `fmt` is part of the cache's key.
+    """
     run, bits = division.run, element_of(fmt).bits
     storing, kind = _storing(run * bits // 32, division.loose)
     reads, writes = {"values": "vec4<u32>"}, {"codes": kind}
     if isinstance(fmt, Scheme):
         reads |= {} if division.team else {"spans": "vec2<u32>"}
-        reads |= {"tensor_scale": "u32"} if fmt.tensor_scale else {}
-        writes |= dict.fromkeys(("scales", "offsets")[: 1 + bool(fmt.offset_bits)], "atomic<u32>")
+    reads |= {name: "u32" for name, part in parts_of(fmt).items() if part.per == "tensor"}
+    writes |= {name: "atomic<u32>" for name, part in parts_of(fmt).items() if part.per == "block"}
     source = [
         constants(BITS=bits, WORDS=run * bits // 32, DOUBT=DOUBT, NONZERO_IN=NONZERO_IN, NONZERO_OUT=NONZERO_OUT),
         ARITHMETIC + NOISE + run_source(run, needs_signs(fmt)) + scaling(fmt, rounding, saturate),
@@ -209,4 +214,4 @@ def packing_kernel(fmt: Format | Scheme, rounding: str, saturate: bool, division
 
 def needs_signs(fmt: Format | Scheme) -> bool:
     "Whether quantising depends on the lowest and highest value, and not just on the peak magnitude."
-    return fmt.rule in AFFINE_RULES if isinstance(fmt, Scheme) else not (fmt.signed and fmt.subnormals)
+    return fmt.decoding != "scaled" if isinstance(fmt, Scheme) else not (fmt.signed and fmt.subnormals)

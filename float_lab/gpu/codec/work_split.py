@@ -14,8 +14,7 @@ from ...core.format import Format
 from ..runtime.device import Device
 from ..wgsl.binding_ranges import GRAIN, Blocking, Section, section_length
 from ..wgsl.decode_code import constants
-from ..wgsl.loader import element_of
-from ...schemes.layout import Layout
+from ...schemes.layout import Layout, element_of
 
 # %% ../../../nbs/gpu/codec/04_work_split.ipynb #a513f559
 THREADS = 256

@@ -13,13 +13,13 @@ from typing import Any
 import wgpu
 
 from ... import gpu
+from ...core.arguments import as_shape
 from ...core.interrupts import holding_interrupts
 from ..ops.elementwise import apply
 from ..runtime import wgpu_private
 from ..runtime.device import Device, device
 from ..runtime.pool import ALIGNMENT, Buffer
 from ..runtime.transfer import copy_bytes
-from ..tensors.strides import as_shape
 from ..tensors.tensor import PackedTensor, Tensor, operand
 from ...schemes.layout import Layout
 from ...schemes.lookup import get_format

@@ -17,7 +17,8 @@ from ...core.format import Format
 from .row_segments import Pieces
 from ..runtime.kernel import Kernel
 from ..wgsl.binding_ranges import SECTION_PARAMS, Blocking
-from ..wgsl.loader import Loader, element_of
+from ..wgsl.loader import Loader
+from ...schemes.layout import element_of
 from ...schemes.scheme import Scheme
 
 # %% ../../../nbs/gpu/matmul/06_gemv.ipynb #23fea1ad
@@ -172,7 +173,7 @@ def _stage(v: Variant) -> Iterable[str]:
 # %% ../../../nbs/gpu/matmul/06_gemv.ipynb #db978562
 def scales_sums(strip: Strip, fmt: Format | Scheme) -> bool:
     "Whether the kernel takes that path. Of unscaled formats, only those narrower than fp16 in range have a gain."
-    return strip.rows == 1 and (fmt.rule != "minimum" if isinstance(fmt, Scheme) else fmt.exponent_bits < 5)
+    return strip.rows == 1 and (fmt.decoding != "minimum" if isinstance(fmt, Scheme) else fmt.exponent_bits < 5)
 
 
 def _multiply(v: Variant, scale_sums: bool) -> Iterable[str]:

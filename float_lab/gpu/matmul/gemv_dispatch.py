@@ -20,10 +20,12 @@ from ...schemes.layout import Layout
 # %% ../../../nbs/gpu/matmul/07_gemv_dispatch.ipynb #4f345319
 def slab_rows(layout: Layout, target: Device) -> int:
     "How many rows of a 2-D weight one dispatch can take."
-    length = layout.shape[1]
-    counts = {"codes": length, "scales": -(-length // layout.block), "offsets": -(-length // layout.block)}
-    room = {part: min(target.max_binding * 8 // bits, 2**31) - GRAIN for part, (_, bits) in layout.fields.items()}
-    rows = min(room[part] // count for part, count in counts.items() if part in room)
+    in_a_row = {"value": layout.shape[1], "block": -(-layout.shape[1] // layout.block)}
+    rows = min(
+        (min(target.max_binding * 8 // part.type.bits, 2**31) - GRAIN) // in_a_row[part.per]
+        for part in layout.parts.values()
+        if part.per in in_a_row
+    )
     if rows < 1 or 4 * max(layout.shape) > target.max_binding:
         raise ValueError(
             f"each side of a weight must be under {target.max_binding // 4 - GRAIN:,} on {target.name}, "

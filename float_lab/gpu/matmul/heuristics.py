@@ -11,15 +11,15 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 
+from ...formats.integer import Integer
 from .gemm_sizes import Tiles, candidate_tiles
 from .gemv import Strip
 from .gemv_dispatch import fits
 from .gemv_transposed import Band
 from .row_segments import Pieces
 from ..runtime.device import Device, device
-from ..wgsl.loader import best_run, element_of
-from ...schemes.layout import Layout
-from ...schemes.scheme import Integer
+from ..wgsl.loader import best_run
+from ...schemes.layout import Layout, element_of, stored_spec
 
 Choice = Strip | Band | Tiles
 
@@ -131,7 +131,7 @@ def tuning_key(target: Device, layout: Layout, m: int) -> str:
     "What a measured choice holds for."
     blocks = f"axis {layout.axis}, {layout.merged} merged"
     adapter = f"{target.name}, {target.limits['max-compute-workgroup-storage-size']} bytes a workgroup"
-    return f"{adapter}; {layout.format.spec} {layout.shape}, {blocks}; up to {_ceil2(m)} rows"
+    return f"{adapter}; {stored_spec(layout.format)} {layout.shape}, {blocks}; up to {_ceil2(m)} rows"
 
 
 def choose(layout: Layout, m: int) -> Choice:

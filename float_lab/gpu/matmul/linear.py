@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ...core.arguments import whole_number
 from ...core.arrays import as_array
-from ...core.format import whole_number
 from ...formats.ieee import fp32
 from .gemm_dispatch import multiply_into
 from .gemv import Strip

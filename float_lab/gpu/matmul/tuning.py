@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.format import whole_number
+from ...core.arguments import whole_number
 from .gemm_sizes import Tiles
 from .gemv import Strip
 from .gemv_dispatch import fits

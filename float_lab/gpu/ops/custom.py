@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from ...core.arguments import as_shape
 from .elementwise import apply
 from ..runtime.device import device
 from ..runtime.kernel import Kernel
 from ..runtime.pool import Binding
 from ..runtime.transfer import clear, inspect
-from ..tensors.strides import as_shape
 from ..tensors.tensor import PackedTensor, Tensor, operand, still_packed, stored_strides, tensor
 from ..wgsl.loader import Loader
 

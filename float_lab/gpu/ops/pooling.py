@@ -13,8 +13,9 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from ...core.arguments import as_shape
 from .elementwise import apply
-from ..tensors.strides import Shape, as_shape, indexed
+from ..tensors.strides import Shape, indexed
 from ..tensors.tensor import Tensor, operand
 
 # %% ../../../nbs/gpu/ops/03_pooling.ipynb #2515d87c

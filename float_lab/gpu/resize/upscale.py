@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from ...core.format import choice
+from ...core.arguments import as_shape, choice
 from .resample import filter_axis, resample
 from .taps import INDEX_RULES, Taps, antialias_taps, in_stages, interpolation_taps, nearest_taps
 from ..runtime.device import device
-from ..tensors.strides import Shape, as_shape
+from ..tensors.strides import Shape
 from ..tensors.tensor import Tensor, operand
 
 # %% ../../../nbs/gpu/resize/03_upscale.ipynb #064dc698

@@ -15,11 +15,10 @@ from typing import Any
 
 import wgpu
 
+from ...core.arguments import as_shape
 from . import wgpu_private
 from .device import MAX_PARAMS, Device, device
 from .pool import Binding, Buffer, Window
-from ..tensors.strides import as_shape
-from ..wgsl.softfloat import ARITHMETIC
 
 # %% ../../../nbs/gpu/runtime/06_kernel.ipynb #bd803423
 def _params_format(params: Mapping[str, str]) -> str:
@@ -155,7 +154,7 @@ class Kernel:
         if self.reads + self.writes > most:
             raise ValueError(f"{self.name} has {self.reads + self.writes} arrays, and {target.name} allows {most}")
         source = self.source + _workgroup_check(self.source, target.limits["max-compute-workgroup-storage-size"])
-        if ARITHMETIC in source:  # its fast lane depends on the device
+        if "NEAREST_EVEN" in source:
             source += f"const NEAREST_EVEN = {str(target.rounds_to_nearest).lower()};"
         try:
             if self.checks or target.always_check:

@@ -56,7 +56,8 @@ def tensor_html(t: Tensor) -> str:
     "How a tensor shows itself in Jupyter."
     from html import escape
 
-    from float_lab.display.html import card_html, size_text
+    from float_lab.display.html import card_html
+    from float_lab.display.text import size_text
 
     facts = _facts(t)
     values = f"<pre>{escape(facts.pop('values'))}</pre>" if "values" in facts else ""

@@ -16,12 +16,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ... import gpu
+from ...core.arguments import as_shape
 from ...core.arrays import real_array
 from ..runtime.device import Device, device, pinned
 from ..runtime.pool import Binding, Buffer
 from ..runtime.transfer import SMALL, download, upload
 from .operators import Operators, ops
-from .strides import Shape, as_shape, broadcast, dense_strides, indexed, is_dense, reach, reshaped
+from .strides import Shape, broadcast, dense_strides, indexed, is_dense, reach, reshaped
 from ...schemes.layout import Layout
 
 if TYPE_CHECKING:

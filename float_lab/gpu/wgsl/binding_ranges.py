@@ -76,8 +76,8 @@ class Section(NamedTuple):
         "The window of each part that holds this section, in the order of `Layout.fields`."
         if self.stop - self.start == layout.size:
             return [parts[name] for name in layout.fields]
-        fields = {"codes": range(self.start, self.stop), "tensor_scale": range(1)}
-        return [window(parts[name], fields.get(name, self.blocks), bits) for name, (_, bits) in layout.fields.items()]
+        fields = {"value": range(self.start, self.stop), "block": self.blocks, "tensor": range(1)}
+        return [window(parts[name], fields[part.per], part.type.bits) for name, part in layout.parts.items()]
 
 
 def window(buffer: Buffer, fields: range, bits: int) -> Binding:

@@ -6,10 +6,13 @@
 __all__ = ['u32', 'constants', 'float_bits', 'require_float32', 'decoder', 'function']
 
 # %% ../../../nbs/gpu/wgsl/01_decode_code.ipynb #b3311f26
+from functools import singledispatch
+
 import numpy as np
 
+from ...core.element import Element
 from ...core.format import Format
-from ...schemes.scheme import Integer
+from ...formats.integer import Integer
 
 # %% ../../../nbs/gpu/wgsl/01_decode_code.ipynb #652a1a8c
 def u32(number: int) -> str:
@@ -71,17 +74,29 @@ def _special_steps(f: Format) -> list[str]:
     return steps
 
 
-def decoder(name: str, f: Format | Integer) -> str:
-    "WGSL for `fn name(code: u32) -> u32`: the float32 bits of a code of `f`."
-    if isinstance(f, Integer):
-        whole = f"i32(code ^ {u32(-f.min_int)}) - {-f.min_int}"
-        steps = [f"return bitcast<u32>(f32({whole}) * 0x1p{-f.fraction_bits}f);"]
-    else:
-        require_float32(f)
-        sign = f" | ((code << {32 - f.bits}u) & 0x80000000u)" if f.signed else ""
-        steps = [f"let magnitude = code & {u32(f.magnitude_mask)};", *_finite_steps(f), *_special_steps(f)]
-        steps.append(f"return bits{sign};")
-    return function(f"{name}(code: u32) -> u32", steps)
+@singledispatch
+def _steps(element: Element) -> list[str]:
+    "Any element can be looked up in the table of its values."
+    return [f"var table = array({', '.join(u32(float_bits(x)) for x in element.values)});", "return table[code];"]
+
+
+@_steps.register
+def _(element: Integer) -> list[str]:
+    whole = f"i32(code ^ {u32(-element.min_int)}) - {-element.min_int}"
+    return [f"return bitcast<u32>(f32({whole}) * 0x1p{-element.fraction_bits}f);"]
+
+
+@_steps.register
+def _(f: Format) -> list[str]:
+    require_float32(f)
+    sign = f" | ((code << {32 - f.bits}u) & 0x80000000u)" if f.signed else ""
+    magnitude = f"let magnitude = code & {u32(f.magnitude_mask)};"
+    return [magnitude, *_finite_steps(f), *_special_steps(f), f"return bits{sign};"]
+
+
+def decoder(name: str, element: Element) -> str:
+    "WGSL for `fn name(code: u32) -> u32`: the float32 bits of a code of `element`."
+    return function(f"{name}(code: u32) -> u32", _steps(element))
 
 
 def function(signature: str, steps: list[str]) -> str:

@@ -12,11 +12,11 @@ from functools import cache
 import numpy as np
 
 from ...core.format import Format
+from ...formats.integer import Integer
 from ..runtime.device import Device
 from ..runtime.kernel import Kernel
 from ..runtime.transfer import download, upload
 from .decode_code import float_bits, u32
-from ...schemes.scheme import Integer
 
 # %% ../../../nbs/gpu/wgsl/03_decode_run.ipynb #1f0d5e59
 def moved(start: int, width: int, to: int = 0) -> str:

@@ -10,11 +10,12 @@ import math
 
 from ...core.format import Format
 from ...cpu.rounding import INFINITE, NONZERO_IN, NONZERO_OUT, OVERFLOW
+from ...formats.integer import Integer
 from .decode_code import decoder, float_bits, function, u32
-from .round_value import encoder
-from ...quant.encoder import rounding_target, uses_reciprocal
+from .round_value import encoder, table_encoder
+from ...quant.encoder import check_rounding, uses_reciprocal
 from ...quant.refusals import refused_flags
-from ...schemes.scheme import Integer, Scheme
+from ...schemes.scheme import Scheme
 
 # %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #6a841d7b
 DOUBT = 1 << 31
@@ -91,9 +92,9 @@ def _wanted_steps(scheme: Scheme) -> list[str]:
 
 def _offset_steps(scheme: Scheme) -> list[str]:
     "Steps that set the offset, its code and its flags."
-    if scheme.rule == "symmetric":
+    if scheme.decoding == "symmetric":
         return [f"scale.zero = {_bits(1 << (scheme.element.bits - 1))};"]
-    if scheme.rule == "zero_point":
+    if scheme.decoding == "zero_point":
         return [
             "let steps = select(0u, quotient(low & ~SIGN, wanted), wanted != 0u);",
             f"let zero = bitcast<f32>(min(steps, {_bits(scheme.element.max)}));",
@@ -103,7 +104,7 @@ def _offset_steps(scheme: Scheme) -> list[str]:
     if not scheme.offset_bits:
         return []
     zero = "select(0u, quotient(low & ~SIGN, scale.divisor), scale.divisor != 0u)"
-    field, value = ("minimum", "low") if scheme.rule == "minimum" else ("zero", zero)
+    field, value = ("minimum", "low") if scheme.decoding == "minimum" else ("zero", zero)
     return [
         f"let offset = to_scale({value}, 0u);",
         "scale.offset = offset.x;",
@@ -156,7 +157,11 @@ def _quick_steps(scheme: Scheme, rounding: str, by_reciprocal: bool) -> list[str
     "Steps from `x` to a `sign` and a `size` that rounds as the exact result does."
     element = scheme.element
     if by_reciprocal:
-        less = "apart(bitcast<f32>(x) - bitcast<f32>(scale.minimum))" if scheme.rule == "minimum" else "bitcast<f32>(x)"
+        less = (
+            "apart(bitcast<f32>(x) - bitcast<f32>(scale.minimum))"
+            if scheme.decoding == "minimum"
+            else "bitcast<f32>(x)"
+        )
         return [
             f"let shifted = apart({less} * bitcast<f32>(scale.inverse)) + bitcast<f32>(scale.zero);",
             "let size = u32(max(bitcast<i32>(shifted), 0));  // every negative value has code 0",
@@ -164,12 +169,12 @@ def _quick_steps(scheme: Scheme, rounding: str, by_reciprocal: bool) -> list[str
         ]
     steps = ["var size = bitcast<u32>(bitcast<f32>(x) * bitcast<f32>(scale.inverse)) & ~SIGN;"]
     if not _divides_exactly(scheme):
-        m = element.bits if isinstance(element, Integer) else element.mantissa_bits
+        m = element.mantissa_bits if isinstance(element, Format) else element.bits
         low_bits = 0 if rounding == "stochastic" else (1 << max(22 - m, 0)) - 1
         # In the nearest modes nothing changes at `max`, where each block's peak lands, or far under the least value.
         start, stop = 1, float_bits(math.inf)
         if rounding.startswith("nearest"):
-            start = float_bits(min(rounding_target(scheme.element).smallest_subnormal, 1) / 4) or 1
+            start = float_bits(min(scheme.element.grid.smallest_subnormal, 1) / 4) or 1
             stop = stop if isinstance(element, Integer) or m > 16 else float_bits(element.max) - _SLACK
         close = f"((size + {_SLACK}u) & {u32(low_bits)}) <= {2 * _SLACK}u && size - {u32(start)} < {u32(stop - start)}"
         steps.append(f"if {close} {{ size = normal_quotient(x & ~SIGN, scale.divisor & ~SIGN); }}")
@@ -189,8 +194,8 @@ def _finish(scheme: Scheme, by_reciprocal: bool) -> list[str]:
     ]
 
 
-def _scaled(scheme: Scheme, rounding: str, saturate: bool) -> list[str]:
-    target, by_reciprocal = rounding_target(scheme.element), uses_reciprocal(scheme, rounding)
+def _on_grid(scheme: Scheme, rounding: str) -> list[str]:
+    target, by_reciprocal = scheme.element.grid, uses_reciprocal(scheme, rounding)
     exact = "exact_quotient(x, scale.divisor)"
     if by_reciprocal:
         exact = "sum(product(sum(x, scale.minimum ^ SIGN), scale.inverse), scale.zero)"
@@ -207,11 +212,8 @@ def _scaled(scheme: Scheme, rounding: str, saturate: bool) -> list[str]:
     quick, directed = _quick_steps(scheme, rounding, by_reciprocal), rounding in ("up", "down")
     return [
         encoder("element", target, rounding, saturate=True),
-        encoder("to_scale", scheme.scale, saturate=True),
-        decoder("from_scale", scheme.scale),
         function("apart(x: f32) -> f32", ["return bitcast<f32>(bitcast<u32>(x) ^ params.zero);"]),
         function("finish(sign: u32, magnitude: u32, scale: Scale) -> vec2<u32>", _finish(scheme, by_reciprocal)),
-        _scale_for(scheme, saturate, by_reciprocal),
         function(_ANY_CODE, any_code),
         function(_IS_ORDINARY, ["return scale.ordinary" + " && moderate(least)" * (not tiny_is_zero) + ";"]),
         function(
@@ -221,7 +223,27 @@ def _scaled(scheme: Scheme, rounding: str, saturate: bool) -> list[str]:
     ]
 
 
+def _by_table(scheme: Scheme) -> list[str]:
+    "An element without a grid has no quick lane."
+    any_code = [
+        "let size = scale.divisor & ~SIGN;",
+        "let unrounded = select(0u, exact_quotient(x, scale.divisor), size <= INF && size != 0u);",
+        "let code = to_element(unrounded);",
+        f"let kept = select(0u, {NONZERO_OUT}u, (unrounded << 1u) != 0u && (from_element(code) << 1u) != 0u);",
+        f"return vec2(code, select(0u, {NONZERO_IN}u, (x << 1u) != 0u) | kept);",
+    ]
+    return [
+        table_encoder("to_element", scheme.element) + decoder("from_element", scheme.element),
+        function(_ANY_CODE, any_code),
+        function(_IS_ORDINARY, ["return false;"]) + function(_ORDINARY_CODE, ["return vec2(0u);"]),
+    ]
+
+
 def scaling(fmt: Format | Scheme, rounding: str, saturate: bool) -> str:
     "WGSL for the functions in the table above. A plain format has no `scale_for`, and ignores its `Scale`."
-    parts = _plain(fmt, rounding, saturate) if isinstance(fmt, Format) else _scaled(fmt, rounding, saturate)
-    return _SCALE + "".join(parts)
+    if isinstance(fmt, Format):
+        return _SCALE + "".join(_plain(fmt, rounding, saturate))
+    check_rounding(fmt, rounding)
+    scales = encoder("to_scale", fmt.scale, saturate=True) + decoder("from_scale", fmt.scale)
+    elements = _on_grid(fmt, rounding) if fmt.element.grid else _by_table(fmt)
+    return "".join([_SCALE, scales, _scale_for(fmt, saturate, uses_reciprocal(fmt, rounding)), *elements])

@@ -99,7 +99,9 @@ fn moderate4(x: vec4<u32>) -> bool {
 fn moderate(x: u32) -> bool { return moderate4(vec4(x)); }
 
 // Whether a value is zero or between 2^-30 and 2^30, so that a product of two such is still moderate.
-fn tame(x: u32) -> bool { return NEAREST_EVEN && ((x << 1u) == 0u || (x & ~SIGN) - 0x30800000u < 0x1e000000u); }
+fn tame(x: u32) -> bool {
+    return NEAREST_EVEN && ((x << 1u) == 0u || (x & ~SIGN) - 0x30800000u < 0x1e000000u);
+}
 
 fn hardware_product4(a: vec4<u32>, b: u32) -> vec4<u32> {
     let size = bitcast<vec4<u32>>(bitcast<vec4<f32>>(a) * bitcast<f32>(b)) & vec4(~SIGN);

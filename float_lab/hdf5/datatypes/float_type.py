@@ -13,7 +13,7 @@ from typing import Any
 import h5py
 from h5py import h5t
 
-from ...core.format import choice, whole_number
+from ...core.arguments import choice, whole_number
 
 # %% ../../../nbs/hdf5/datatypes/01_float_type.ipynb #40786751
 _PADS = {"zero": h5t.PAD_ZERO, "one": h5t.PAD_ONE, "background": h5t.PAD_BACKGROUND}

@@ -9,6 +9,7 @@ __all__ = ['LABEL', 'VERSION', 'label_text', 'write_label', 'read_label', 'entry
 # %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #b93b2981
 import copy
 import json
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from h5py import h5a, h5s, h5t
 
 from ...core.format import Format
-from ...schemes.layout import Layout
+from ...schemes.layout import Layout, stored_spec
 from ...schemes.lookup import get_format
 from ...schemes.scheme import Scheme
 
@@ -84,12 +85,9 @@ def _string_type(size: int) -> h5t.TypeID:
 # %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #6d5646e1
 def tensor_label(layout: Layout) -> bytes:
     "The label of a tensor."
-    return _tensor_label(layout, layout.format.name)
-
-
-@lru_cache(maxsize=256)
-def _tensor_label(layout: Layout, name: str) -> bytes:
-    entries: dict[str, Any] = {"name": name, "format": layout.format.spec}
+    entries: dict[str, Any] = {"name": layout.format.name, "format": stored_spec(layout.format)}
+    if get_format(entries["format"]) != layout.format:  # it also raises, rather than write what nobody can read
+        raise ValueError(f"{layout.format} cannot be saved: its spec reads back as another format")
     if isinstance(layout.format, Scheme):
         entries |= {"shape": list(map(int, layout.shape)), "axis": layout.axis, "merged": layout.merged}
     return label_text(**entries)
@@ -113,6 +111,8 @@ def labelled_layout(label: dict[str, Any]) -> Layout:
 @lru_cache(maxsize=256)
 def _renamed(spec: str, name: str) -> Format | Scheme:
     found = get_format(spec)
+    with suppress(ValueError):  # a known name brings back its rule too
+        found = named if (named := get_format(name)) == found else found
     if found.name != name:
         found = copy.copy(found)
         vars(found)["name"] = name

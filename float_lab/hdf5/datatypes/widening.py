@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...core.format import Format
-from ...core.threads import jit
+from ...cpu.jit import jit
 
 TABLE_BITS = 18  # stored types up to this width convert through a table
 NO_CODE = 0xFFFFFFFF  # in a table: a stored number that the format does not have

@@ -12,8 +12,7 @@ import numpy as np
 from numba import uint64
 from numba.extending import intrinsic
 
-from ...core.threads import jit
-from ...cpu.jit import peek, poke
+from ...cpu.jit import jit, peek, poke
 
 WIDEST = 57  # a field at any bit of a byte then fits one 64-bit word
 

@@ -17,19 +17,19 @@ from h5py.h5z import FILTER_NBIT, FILTER_SHUFFLE
 
 from ...core.format import Format
 from ...formats.ieee import fp16, fp32
-from ..datatypes.bit_fields import Element
+from ..datatypes.bit_fields import BitFields
 from ..datatypes.float_type import FloatType
 from ..datatypes.labels import labelled_format, read_label
 from ..datatypes.mapping import format_of
 from ..datatypes.widening import Widening, widening
-from ..raw.chunks import CHUNK, Runs
+from ..raw.chunks import CHUNK, ChunkGrid
 from ..raw.nbit import nbit_size
 from .links import Elsewhere
 from ...schemes.layout import Layout
 from ...schemes.scheme import Scheme
 
 # %% ../../../nbs/hdf5/read/03_dataset_info.ipynb #cd95abf2
-Numbers = tuple[Element | None, Format | None, Widening | None]
+Numbers = tuple[BitFields | None, Format | None, Widening | None]
 
 
 @lru_cache(maxsize=256)
@@ -38,7 +38,7 @@ def _numbers(encoded_type: bytes, labelled: Format | Scheme | None, name: str) -
     kind = h5t.decode(encoded_type)
     for dtype, numpys in _NUMPY_TYPES.items():
         if kind == numpys:
-            return Element.of(dtype), None, None
+            return BitFields.of(dtype), None, None
     if isinstance(kind, h5t.TypeIntegerID) or kind.get_size() > 8:
         return None, None, None
     t = FloatType.of(kind)
@@ -50,7 +50,7 @@ def _numbers(encoded_type: bytes, labelled: Format | Scheme | None, name: str) -
         if labelled:
             raise
         return None, None, None
-    return Element.of(t), f, widening(f) if labelled and widening(f).needed else None
+    return BitFields.of(t), f, widening(f) if labelled and widening(f).needed else None
 
 
 _NUMPY_TYPES = {
@@ -117,9 +117,9 @@ class Description:
         return math.prod(map(len, self.corners))
 
     @cached_property
-    def runs(self) -> Runs:
+    def runs(self) -> ChunkGrid:
         "The pieces in which a flat range is best read: chunks, or bands of tiles."
-        return Runs.of(self.shape, self.chunks) if self.chunks and self.corners else Runs(self.size, CHUNK)
+        return ChunkGrid.of(self.shape, self.chunks) if self.chunks and self.corners else ChunkGrid(self.size, CHUNK)
 
     @cached_property
     def row_axis(self) -> int:

@@ -140,7 +140,6 @@ class StoredArray(DatasetArray):
     "A dataset of a NumPy type or of a custom float."
 
     _kept: Storage | None = None
-    _asked = 0  # values read while the chunks have not been listed
 
     def __init__(self, node: Node, name: str, about: Description) -> None:
         super().__init__(node, name, about, about.shape, about.dtype)
@@ -156,7 +155,7 @@ class StoredArray(DatasetArray):
 
     @_reading
     def read(self, start: int, stop: int) -> np.ndarray:
-        storage = self._kept or self._storage(stop - start)
+        storage = self._storage(stop - start)
         if type(storage) is Contiguous and not self.layout and self.about.element.is_native:
             return storage.read(start, stop).view(self.dtype)
         if type(storage) is Chunked and self.about.tiled and storage.dtype == self.dtype:
@@ -167,7 +166,7 @@ class StoredArray(DatasetArray):
 
     @_reading
     def gather(self, picks: list[Picks]) -> np.ndarray:
-        picked = (self._kept or self._storage(math.prod(map(len, picks)))).gather(picks)
+        picked = self._storage(math.prod(map(len, picks))).gather(picks)
         if picked.dtype == self.dtype and picked.flags.writeable:
             return picked
         fields, out = picked.ravel(), np.empty(picked.size, self.dtype)
@@ -177,20 +176,18 @@ class StoredArray(DatasetArray):
     @_reading
     def extents(self) -> dict[str, Extents] | None:
         about, fd, wide = self.about, self.node.source.fd, self.about.wide
-        runs, t = (self._kept or self._storage(self.size)).plain_runs(), about.element.custom
+        runs, t = self._storage(self.size).plain_runs(), about.element.custom
         usable = is_orderly(t) if about.packed else about.element.is_native
         if runs is None or fd is None or not usable or (wide and wide.bits > TABLE_BITS):
             return None
         return {"codes": Extents(fd, runs, about.packed, about.element.width, wide.table if wide else None)}
 
     def _storage(self, count: int) -> Storage:
-        "The storage from which to read `count` values. Many chunks are listed only once enough are asked for."
+        "The storage from which to read `count` values. A few are left to HDF5, which keeps recent chunks."
         about, writable = self.about, self.node.source.writable  # its owner may write to it between reads
-        if about.chunks and about.chunk_count > 256 and not about.packed:
-            self._asked = max(count, about.chunk_size) + (0 if writable else self._asked)
-            if 64 * self._asked < self.size:
-                return Storage(self.node, about)
-        storage = storage_of(self.node, about)
+        if about.chunks and not about.packed and count < min(max(1 << 16, min(about.grain // 2, 1 << 22)), self.size):
+            return Storage(self.node, about)
+        storage = self._kept or storage_of(self.node, about)
         self._kept = None if writable else storage
         return storage
 
@@ -209,7 +206,7 @@ class StoredArray(DatasetArray):
     def _packed(self, start: int, stop: int) -> np.ndarray:
         "A range of bytes of the densely packed codes."
         assert self.layout
-        storage, bits = self._kept or self._storage(stop - start), self.layout.fields["codes"][1]
+        storage, bits = self._storage(stop - start), self.layout.fields["codes"][1]
         if type(storage) is Contiguous and self.about.element.is_native and not self.about.wide:
             return storage.read_bytes(start, stop)
         first, last = start // bits, -(-stop // bits)  # in groups of eight codes, which fill `bits` bytes

@@ -23,11 +23,11 @@ from ...core.ranges import Box, box_shape, flat_boxes
 from ...core.threads import map_spans
 from ...cpu.bitpack import unpack
 from ...formats.ieee import fp16
-from ..datatypes.bit_fields import Element
+from ..datatypes.bit_fields import BitFields
 from ..datatypes.labels import tensor_label, write_label
 from ..datatypes.mapping import stored_type
 from ..datatypes.widening import widening
-from ..raw.chunks import CHUNK, Filters, Runs, chunk_shape
+from ..raw.chunks import CHUNK, ChunkGrid, Filters, chunk_shape
 from ..raw.nbit import nbit_pack
 from ..raw.verbatim import box_spaces
 from ...schemes.layout import Layout
@@ -64,9 +64,9 @@ class _Plan:
         kind = fp16 if how.netcdf and isinstance(kind, np.dtype) and kind == np.float16 else kind
         if isinstance(kind, Format):
             t = stored_type(kind, how.netcdf)
-            self.element, self.type, self.bits = Element.of(t), how.datatype or t.datatype().id, kind.bits
+            self.element, self.type, self.bits = BitFields.of(t), how.datatype or t.datatype().id, kind.bits
         else:
-            self.element, self.bits = Element.of(kind), 8 * kind.itemsize
+            self.element, self.bits = BitFields.of(kind), 8 * kind.itemsize
             self.type = how.datatype or h5t.py_create(kind, logical=True)
         wide = widening(kind) if isinstance(kind, Format) else None
         self.wide = wide if wide and (wide.needed or self.element.padded) else None  # None if bytes are stored as given
@@ -75,7 +75,7 @@ class _Plan:
         self.plist.set_obj_track_times(False)
         pipeline = how.filters.pipeline(self.element.padded) if shape and self.size else ()
         self.chunks = chunk_shape(tuple(max(length, 1) for length in shape)) if pipeline or how.limits else None
-        self.runs: Any = Runs.of(shape, self.chunks) if self.chunks else Runs(self.size, CHUNK)
+        self.runs: Any = ChunkGrid.of(shape, self.chunks) if self.chunks else ChunkGrid(self.size, CHUNK)
         self.boxes, self.padding = how.boxes, np.zeros(max(self.element.size, 8), np.uint8)
         if how.boxes is not None and how.chunks:
             self.chunks, self.runs = how.chunks, _ListedRuns(how.boxes, how.chunks)

@@ -16,8 +16,8 @@ from typing import Any, Generic, TypeVar
 import h5py
 import numpy as np
 
+from ...core.arguments import whole_number
 from ...core.arrays import as_array, flat_range
-from ...core.format import whole_number
 from ...core.interrupts import holding_interrupts
 from ...cpu.rounding import Seed
 from ...formats.names import dtype_format
