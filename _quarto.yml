@@ -29,11 +29,11 @@ website:
   navbar:
     left:
       - { text: Guides, href: guides/00_tutorial.ipynb }
-      - { text: Formats, href: formats/00_ieee.ipynb }
-      - { text: CPU, href: core/07_format.ipynb }
-      - { text: Files, href: files/04_opening.ipynb }
-      - { text: GPU, href: gpu/tensors/03_tensor.ipynb }
-      - { text: Tools, href: tools/03_plots_format.ipynb }
+      - { text: Formats, href: formats/index.ipynb }
+      - { text: CPU, href: quant/00_index.ipynb }
+      - { text: Files, href: files/00_index.ipynb }
+      - { text: GPU, href: gpu/00_index.ipynb }
+      - { text: Tools, href: tools/00_index.ipynb }
       - { text: Benchmarks, href: benchmarks/00_benchmarks.ipynb }
       - { text: API, href: reference/float_lab.md }
   # One sidebar for each tab. Quarto's time for a page grows with the length of its sidebar.
@@ -44,24 +44,39 @@ website:
     - title: Formats
       contents:
         - { section: Unscaled formats, contents: formats/*.ipynb }
-        - section: Scaled schemes
-          contents: [schemes/01_scheme.ipynb, schemes/02_mx.ipynb, schemes/03_nvfp4.ipynb, schemes/04_scaled_fp8.ipynb, schemes/05_integer_blocks.ipynb]
+        - { section: Scaled schemes, contents: schemes/*.ipynb }
     - title: CPU
       contents:
-        - { section: Core, contents: core/*.ipynb }
         - { section: Quantising, contents: quant/*.ipynb }
+        - { section: Compiled loops, contents: cpu/*.ipynb }
+        - { section: Core, contents: core/*.ipynb }
     - title: Files
       contents:
         - { section: Any file, contents: files/*.ipynb }
         - { section: Types of file, contents: files/types/*.ipynb }
-        - { section: HDF5, contents: hdf5/*.ipynb }
         - { section: Conversion, contents: conversion/*.ipynb }
+        - { section: Differences, contents: differences/*.ipynb }
+        - { section: Shared by all types, contents: storage/*.ipynb }
+        - hdf5/00_index.ipynb
+        - { section: HDF5 datatypes, contents: hdf5/datatypes/*.ipynb }
+        - { section: HDF5 bytes and filters, contents: hdf5/raw/*.ipynb }
+        - { section: Reading HDF5, contents: hdf5/read/*.ipynb }
+        - { section: Writing HDF5, contents: hdf5/write/*.ipynb }
     - title: GPU
       contents:
-        - { section: Kernels, contents: gpu/kernels/*.ipynb }
-        - { section: Tensors and the device, contents: gpu/*.ipynb }
+        - gpu/00_index.ipynb
+        - { section: Tensors, contents: gpu/tensors/*.ipynb }
+        - { section: Operations, contents: gpu/ops/*.ipynb }
+        - { section: Matrix products, contents: gpu/matmul/*.ipynb }
+        - { section: Quantising, contents: gpu/codec/*.ipynb }
+        - { section: Resizing, contents: gpu/resize/*.ipynb }
+        - { section: In and out, contents: gpu/io/*.ipynb }
+        - { section: Shader text, contents: gpu/wgsl/*.ipynb }
+        - { section: Runtime, contents: gpu/runtime/*.ipynb }
     - title: Tools
-      contents: tools/*.ipynb
+      contents:
+        - { section: Tools, contents: tools/*.ipynb }
+        - { section: Display, contents: display/*.ipynb }
     - title: Benchmarks
       contents: benchmarks/*.ipynb
     - title: API

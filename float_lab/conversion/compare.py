@@ -67,7 +67,7 @@ def _measures(stats: ErrorStats) -> dict[str, Any]:
     keys = "snr_db", "relative_rms", "rms_over_std", "max_error", "overflowed", "flushed"
     return {key: getattr(stats, key) for key in keys}
 
-
+# %% ../../nbs/conversion/11_compare.ipynb #d20ba23e
 @dataclass(repr=False)
 class Comparison:
     "Size and error for each of several formats. Index it by position or by format."
@@ -214,7 +214,7 @@ def compare(
         raise ValueError("there are no floating-point values to compare")
     return Comparison(rows)
 
-
+# %% ../../nbs/conversion/11_compare.ipynb #7673ad5f
 def _compare_file(planner: Planner, rows: list[Row], axis: int | None) -> None:
     plans = [dict(planner.plan([row.format])) for row in rows]
     for name, array in planner.distinct.items():
@@ -250,7 +250,7 @@ def _flattened(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 def _is_floats(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype_format(dtype) is not None
 
-
+# %% ../../nbs/conversion/11_compare.ipynb #6f0b48e1
 def _add(rows: list[Row], name: str | None, tensor: Any, how: Rounding, axis: int | None, markers: Any = None) -> None:
     "Count one tensor into each of `rows`."
     axis = None if name is not None and tensor.ndim < 2 else axis
@@ -277,7 +277,7 @@ def _source(tensor: Any, axis: int | None) -> tuple[tuple[int, ...], np.dtype, R
     x = real_array(tensor)
     return x.shape, x.dtype, reader(x, axis)
 
-
+# %% ../../nbs/conversion/11_compare.ipynb #6e73dc7a
 def _measure(read: Read, size: int, encoders: list[Encoder], markers: Markers) -> list[ErrorStats]:
     totals = [ErrorStats() for _ in encoders]
     for start in range(0, size, SLAB):

@@ -181,7 +181,7 @@ def convert(
         write_file(output, where, _cargo(file, planner, steps, tick), options)
         return _report(file, Path(target).expanduser(), where, planner, steps, check.sizes)
 
-
+# %% ../../nbs/conversion/10_convert.ipynb #25386e77
 def _report(
     file: File, path: Path, where: Target, planner: Planner, steps: Mapping[Any, Step], sizes: Mapping[Any, int]
 ) -> Conversion:

@@ -85,7 +85,7 @@ def _successors(original: Original, fmt: Format) -> dict[int, float]:
             found[default] = found[missing]
     return found
 
-
+# %% ../../nbs/conversion/04_new_markers.ipynb #9e23a2c2
 def _position(markers: Markers, number: float) -> int:
     return int(equals(np.array(markers.numbers), number).argmax())
 

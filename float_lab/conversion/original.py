@@ -51,7 +51,7 @@ class Survey:
     has_nan: bool = False  # whether a cell is NaN without being marked as missing by that
     used: set[int] = field(default_factory=set)  # the positions in `Markers.numbers` of those that some cell holds
 
-# %% ../../nbs/conversion/03_original.ipynb #685a3e35
+# %% ../../nbs/conversion/03_original.ipynb #af3134ea
 class Original:
     "A float tensor that is about to be converted. With `keep_gaps`, chunks that were never written are left out."
 
@@ -109,7 +109,7 @@ class Original:
             found.stats.add(slab, slab)
         return found
 
-
+# %% ../../nbs/conversion/03_original.ipynb #dfc859d2
 def gap_in(array: LazyArray) -> np.ndarray:
     "What one unwritten cell reads as."
     return np.array([array.fill or 0.0])

@@ -38,7 +38,7 @@ class Change:
     stats: ErrorStats | None  # None if it was kept
     kept: str | None  # why it was kept
 
-
+# %% ../../nbs/conversion/09_report.ipynb #d0885cd1
 @dataclass(repr=False)
 class Conversion:
     "The result of `fl.convert`. It shows itself as a report; index it by a tensor's name for its `Change`."

@@ -23,7 +23,7 @@ def as_shape(lengths: Any) -> tuple[int, ...]:
     "A tuple of ints from one integer or several."
     return tuple(map(operator.index, lengths)) if hasattr(lengths, "__iter__") else (operator.index(lengths),)
 
-
+# %% ../../nbs/core/01_arguments.ipynb #cf71b0b0
 def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
     "The one of `options` that `value` spells, in any letter case, or an error that lists them."
     key = str(value).strip().lower().replace("-", "_").replace(" ", "_")

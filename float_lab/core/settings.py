@@ -21,7 +21,7 @@ class Settings:
     threads: int = 0  # CPU threads; 0 takes every core, up to 16
     figure_size: tuple[float, float] = (7.0, 3.2)  # inches
 
-
+# %% ../../nbs/core/03_settings.ipynb #ce1e0895
 def read_settings(folder: Path) -> Settings:
     "The settings that apply in `folder`."
     for path in (parent / "settings.ini" for parent in (folder, *folder.parents)):
@@ -51,7 +51,7 @@ def _parse(text: str) -> Settings:
             raise ValueError(f"unknown setting {key!r}; the settings are adapter, threads and figure_size")
     return found
 
-
+# %% ../../nbs/core/03_settings.ipynb #4174e687
 class _Current:
     "The lab's settings, read from `settings.ini` on first use. Assign to its fields to change them in a program."
 

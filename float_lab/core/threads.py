@@ -30,7 +30,7 @@ def _pool(pid: int) -> ThreadPoolExecutor:
     # Keyed by process, because a forked child inherits the pool without its threads.
     return ThreadPoolExecutor(64, thread_name_prefix="float_lab")
 
-
+# %% ../../nbs/core/05_threads.ipynb #a8f85bdc
 def map_spans(work: Callable[[int, int], T], size: int, span: int) -> list[T]:
     "Call `work(start, stop)` on threads for each run of `span` items out of `size`; results come in order."
     checkpoint()

@@ -36,7 +36,7 @@ def _cells(found: Difference) -> list[str]:
     same = min(len(found.a or ""), len(found.b or "")) if same is None else same
     return ["(none)" if x is None else attr_text("…" + x[same - 20 :] if same > 60 else x) for x in (found.a, found.b)]
 
-
+# %% ../../nbs/differences/03_diff.ipynb #5a230536
 def _differences(a: Inventory, b: Inventory) -> Iterator[Difference]:
     for path in {**a.facts, **b.facts}:
         if path not in a.facts or path not in b.facts:

@@ -46,7 +46,7 @@ def bits_text(nbytes: int, shape: tuple[int, ...]) -> str:
 
 def attr_text(value: Any) -> str:
     "An attribute on one short line. A vocabulary shows as its first words and its length."
-    if (isinstance(value, list | tuple) or getattr(value, "ndim", 0)) and len(value) > 6:
+    if (isinstance(value, list | tuple) or getattr(value, "shape", None)) and len(value) > 6:
         return f"{len(value):,} items: " + attr_text(", ".join(map(str, value[:6])) + ", …")
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
     return text if len(text) <= 100 else text[:99] + "…"

@@ -9,11 +9,11 @@ PACKAGES = {"float_lab": "fl", "float_lab.gpu": "gpu"}
 IMPORTS = {"fl": "import float_lab as fl", "gpu": "from float_lab import gpu"}
 # A name goes under the first heading whose pattern fits its module.
 SECTIONS = {
-    "Formats and schemes": r"core\.format|formats|quant\.(scheme|mx|integers|lookup)",
+    "Formats and schemes": r"core\.(format|element)|formats|schemes",
     "Casting, quantising and comparing": r"quant|core\.errors|conversion\.compar",
-    "Files": r"files|hdf5|conversion",
+    "Files": r"files|hdf5|conversion|differences",
     "Plots": r"tools\.(plot|explor)",
-    "Kernels": r"gpu\.kernels",
+    "Kernels": r"gpu\.(ops|codec|matmul|resize)",
     "Tensors and the device": r"gpu",
     "Settings and tools": r"",
 }

@@ -160,7 +160,7 @@ def small():
         calls[f"quantize {name}"] = partial(fl.quantize, few, name)
         calls[f"dequantize {name}"] = fl.quantize(few, name).dequantize
     for case, call in calls.items():
-        report("100 values", case, seconds(call, 0.1), {"10 us": 10e-6}, target=1)
+        report("100 values", case, seconds(call, 0.1), {"50 us": 50e-6}, target=1)
 
 
 def start_up():

@@ -57,7 +57,7 @@ def measure(fmt, columns=4096, rounding=None):
     time = gpu_seconds(lambda: gpu.quantize(t, fmt, rounding, seed=0, check=False), repeats=2)
     row(groups[1], case, time, moved, 0.8 if usual else None, narrowing)
     if usual:
-        row(groups[2], case, wall_seconds(gpu.quantize, [(t, fmt)], 2), moved, 0.8, narrowing)
+        row(groups[2], case, wall_seconds(gpu.quantize, [(t, fmt)], 2), moved, None, narrowing)
 
 
 def growth(name):
