@@ -46,7 +46,7 @@ def ranked_adapters() -> list[wgpu.GPUAdapter]:
         key=lambda a: (kinds.get(a.info["adapter_type"], 2), a.info["backend_type"].startswith("OpenGL")),
     )
 
-
+# %% ../../../nbs/gpu/runtime/01_adapter.ipynb #0263ae05
 def choose_adapter() -> wgpu.GPUAdapter:
     "The adapter that the settings ask for."
     adapters = ranked_adapters()
@@ -61,7 +61,7 @@ def choose_adapter() -> wgpu.GPUAdapter:
     names = "; ".join(map(adapter_name, adapters))
     raise NoAdapterError(f"the adapter setting {settings.adapter!r} matches none of this machine's: {names}")
 
-
+# %% ../../../nbs/gpu/runtime/01_adapter.ipynb #cf9d7a5e
 def request_device(adapter: wgpu.GPUAdapter) -> wgpu.GPUDevice:
     "A wgpu device with the adapter's full limits and those of its features that kernels can use."
     features: Any = sorted(adapter.features & {"subgroup", "shader-f16", "timestamp-query", "float32-filterable"})

@@ -31,7 +31,7 @@ AHEAD = 32  # submissions that may be waiting on the GPU: each holds memory unti
 ARENA = 1 << 20  # bytes of parameters and small uploads in a submission
 MAX_PARAMS = 1024  # bytes of parameters in a dispatch
 
-
+# %% ../../../nbs/gpu/runtime/05_device.ipynb #23d9613f
 class Device:
     "A wgpu device (`.wgpu`) with its `name`, `limits` and `features`, its pool of buffers and its queue."
 
@@ -186,7 +186,7 @@ class Device:
         self.flush()
         wgpu_private.wait(self.wgpu)
 
-# %% ../../../nbs/gpu/runtime/05_device.ipynb #23d9613f
+# %% ../../../nbs/gpu/runtime/05_device.ipynb #c46eaf14
 _current: Device | None = None
 _pinned: ContextVar[Device | None] = ContextVar("device", default=None)
 _devices: dict[int, Device] = {}
@@ -208,7 +208,7 @@ def _after_fork() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
-
+# %% ../../../nbs/gpu/runtime/05_device.ipynb #5a306aed
 def device() -> Device:
     "The device that every op runs on."
     if found := _pinned.get() or _current:
@@ -228,7 +228,7 @@ def pinned(target: Device) -> Iterator[None]:
     finally:
         _pinned.reset(token)
 
-
+# %% ../../../nbs/gpu/runtime/05_device.ipynb #528b942b
 def use_device(new: wgpu.GPUDevice | Device) -> AbstractContextManager:
     "Run all ops on a wgpu device of yours: from now on or, in a `with` statement, until it ends."
     global _current
@@ -242,7 +242,7 @@ def use_device(new: wgpu.GPUDevice | Device) -> AbstractContextManager:
     restore.callback(globals().update, _current=previous)
     return restore
 
-
+# %% ../../../nbs/gpu/runtime/05_device.ipynb #20136abf
 def synchronize() -> None:
     "Wait until the GPU has finished every op so far. Only timing needs this: `Tensor.numpy` waits by itself."
     device().sync()

@@ -18,7 +18,7 @@ import wgpu
 from ...core.arguments import as_shape
 from . import wgpu_private
 from .device import MAX_PARAMS, Device, device
-from .pool import Binding, Buffer, Window
+from .pool import Binding, Buffer
 
 # %% ../../../nbs/gpu/runtime/06_kernel.ipynb #bd803423
 def _params_format(params: Mapping[str, str]) -> str:
@@ -32,7 +32,7 @@ def _params_format(params: Mapping[str, str]) -> str:
         layout += {"u": "I", "i": "i", "f": "f"}[match[1] or match[3]] * lanes
     return layout
 
-
+# %% ../../../nbs/gpu/runtime/06_kernel.ipynb #d2fe9006
 def _declarations(reads: Mapping[str, str], writes: Mapping[str, str], params: Mapping[str, str]) -> str:
     fields = "".join(f" {name}: {kind}," for name, kind in params.items())
     lines = [
@@ -44,21 +44,17 @@ def _declarations(reads: Mapping[str, str], writes: Mapping[str, str], params: M
         lines.append(f"@group(0) @binding({number}) var<storage, {access}> {name}: array<{kind}>;")
     return "\n".join(lines) + "\n"
 
-
-def _workgroup_memory(source: str) -> list[str]:
-    code = re.sub(r"//.*|/\*[\s\S]*?\*/", "", source)
-    return re.findall(r"\bvar\s*<\s*workgroup\s*>\s*\w+\s*:([^;]+);", code)
-
-
+# %% ../../../nbs/gpu/runtime/06_kernel.ipynb #64bda181
 def _workgroup_check(source: str, limit: int) -> str:
     "WGSL that fails to compile if `source` declares more workgroup memory than `limit`, which wgpu does not check."
-    fields = "".join(f" field{i}: {kind}," for i, kind in enumerate(_workgroup_memory(source)))
+    kinds = re.findall(r"\bvar\s*<\s*workgroup\s*>\s*\w+\s*:([^;]+);", re.sub(r"//.*|/\*[\s\S]*?\*/", "", source))
+    fields = "".join(f" field{i}: {kind}," for i, kind in enumerate(kinds))
     return fields and (
         f"struct WorkgroupMemory {{{fields} }}\n"
         f"struct WorkgroupLimit {{ @size({limit}) all: WorkgroupMemory }} // too much workgroup memory\n"
     )
 
-
+# %% ../../../nbs/gpu/runtime/06_kernel.ipynb #98c66ad1
 @cache
 def _layouts(target: Device, reads: int, writes: int) -> tuple[Any, Any]:
     kinds: list[dict] = [{"type": "uniform", "has_dynamic_offset": True, "min_binding_size": MAX_PARAMS}]
@@ -67,7 +63,7 @@ def _layouts(target: Device, reads: int, writes: int) -> tuple[Any, Any]:
     group = target.wgpu.create_bind_group_layout(entries=entries)
     return group, target.wgpu.create_pipeline_layout(bind_group_layouts=[group])
 
-# %% ../../../nbs/gpu/runtime/06_kernel.ipynb #342ec4ba
+# %% ../../../nbs/gpu/runtime/06_kernel.ipynb #5975757a
 _ORIGIN = bytes(16)
 
 
@@ -99,7 +95,7 @@ class Kernel:
         bindings: Sequence[Binding],  # the arrays that it reads, then those that it writes
         params: Sequence[float] = (),  # in order; a vector takes one value for each lane
     ) -> None:
-        "Queue a run."
+        "Queue the dispatches that cover a grid of workgroups."
         grid: Any = (groups, 1, 1) if type(groups) is int else (*as_shape(groups), 1, 1)[:3]
         if 0 in grid:
             return
@@ -115,8 +111,8 @@ class Kernel:
         if not self._any_grid:
             raise ValueError(f"{self.name} must add params.first_group to workgroup_id to run on {grid} workgroups")
         for first in itertools.product(*(range(0, length, step) for length in grid)):
-            part: Any = tuple(min(step, length - start) for length, start in zip(grid, first, strict=True))
-            self.dispatch(target, part, bindings, struct.pack("<3I4x", *first) + packed)
+            counts: Any = tuple(min(step, length - start) for length, start in zip(grid, first, strict=True))
+            self.dispatch(target, counts, bindings, struct.pack("<3I4x", *first) + packed)
 
     def dispatch(self, target: Device, grid: tuple[int, int, int], bindings: Sequence[Binding], params: bytes) -> None:
         "Queue one dispatch, with its parameters packed."
@@ -136,7 +132,7 @@ class Kernel:
             return pipeline, group, False
         if len(bindings) != self.reads + self.writes:
             raise ValueError(f"{self.name} takes {self.reads + self.writes} arrays, got {len(bindings)}")
-        windows = [_whole(binding) if isinstance(binding, Buffer) else binding for binding in bindings]
+        windows = [binding.whole() if isinstance(binding, Buffer) else binding for binding in bindings]
         buffers = [window.buffer for window in windows]
         borrowed = target.admit(*buffers)
         if {id(b.raw) for b in buffers[: self.reads]} & {id(b.raw) for b in buffers[self.reads :]}:
@@ -168,9 +164,3 @@ class Kernel:
             raise ValueError(f"{self.name} does not compile on {target.name}:\n{cause}") from None
         target.pipelines[self._key] = pipeline
         return pipeline
-
-
-def _whole(buffer: Buffer) -> Window:
-    # The bind group is cached for later leases too, so it covers as much as any of them could need.
-    limit = buffer.device.binding_limit
-    return buffer.window(0, max(buffer.nbytes, min(buffer.raw.size, limit)))[0]

@@ -9,7 +9,6 @@ __all__ = ['ALIGNMENT', 'PADDING', 'Binding', 'Buffer', 'Window', 'Memory', 'siz
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
-from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -40,7 +39,11 @@ class Buffer:
         size = min((stop + PADDING + 15) // 16 * 16 - first, self.raw.size // 4 * 4 - first, limit)
         return Window(self, first, size, (self.key, first, size)), start - first
 
+    def whole(self) -> "Window":
+        "A binding of all that any lease of this memory could need, because later leases reuse its bind groups."
+        return self.window(0, max(self.nbytes, min(self.raw.size, self.device.binding_limit)))[0]
 
+# %% ../../../nbs/gpu/runtime/04_pool.ipynb #5aa08559
 class Window(NamedTuple):
     "The range of a buffer that a kernel sees."
 
@@ -52,7 +55,7 @@ class Window(NamedTuple):
 
 Binding = Buffer | Window
 
-# %% ../../../nbs/gpu/runtime/04_pool.ipynb #5aa08559
+# %% ../../../nbs/gpu/runtime/04_pool.ipynb #b227cbdc
 class Memory(NamedTuple):
     "Bytes of GPU memory that the pool holds."
 
@@ -61,13 +64,12 @@ class Memory(NamedTuple):
     peak: int  # the most that has been in use
 
 
-@lru_cache(1024)
 def size_class(nbytes: int) -> int:
     "The size of the wgpu buffer that holds `nbytes`."
     step = max(1 << nbytes.bit_length() >> 4, ALIGNMENT)
     return -(-nbytes // step) * step + ALIGNMENT
 
-
+# %% ../../../nbs/gpu/runtime/04_pool.ipynb #d9832849
 class Pool:
     "The buffers of one device, in use or idle. The device's lock guards every method."
 

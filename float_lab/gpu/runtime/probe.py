@@ -21,7 +21,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>, {builtins}) {{
     data[id.x] = {expression};
 }}"""
 
-
+# %% ../../../nbs/gpu/runtime/03_probe.ipynb #4f58c6df
 def evaluate(device: wgpu.GPUDevice, expression: str, x: np.ndarray, builtins: str = "") -> np.ndarray:
     "A WGSL `expression` from one `u32`, named `x`, to another, for each value of an array."
     groups = -(-x.size // 128)
@@ -42,7 +42,7 @@ def evaluate(device: wgpu.GPUDevice, expression: str, x: np.ndarray, builtins: s
     device.queue.submit([encoder.finish()])
     return np.frombuffer(device.queue.read_buffer(data), np.uint32)[: x.size]
 
-
+# %% ../../../nbs/gpu/runtime/03_probe.ipynb #3f8bc2d3
 def subgroup_size(device: wgpu.GPUDevice) -> int:
     "Threads in a subgroup of a small shader, which another shader need not share; 0 without the feature."
     if "subgroup" not in device.features:
@@ -63,7 +63,7 @@ class Trial(NamedTuple):
         "How many results differ on `device`."
         return int(np.count_nonzero(evaluate(device, self.expression, self.given) != self.right))
 
-
+# %% ../../../nbs/gpu/runtime/03_probe.ipynb #dd8d7911
 def _rounding_trial(name: str, operator: str, operation: np.ufunc) -> Trial:
     bits = np.arange(0x3F800000, 0x40000000, 16411, dtype=np.uint32)
     right = operation(bits.view(np.float32), 3).view(np.uint32)

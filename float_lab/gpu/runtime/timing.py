@@ -25,7 +25,7 @@ def rotation(nbytes: int, most: int = 64) -> int:
     "How many inputs of `nbytes` it takes to exceed a 50 MB cache three times over."
     return max(1, min(most, -(-150_000_000 // max(nbytes, 1))))
 
-
+# %% ../../../nbs/gpu/runtime/08_timing.ipynb #e78e2ba8
 def chain_median(clock: Call, call: Call, inputs: Inputs, repeats: int, longest: int = ARENA // MAX_PARAMS) -> float:
     "The median time of a call in a chain, where `clock(calls)` gives the seconds that `calls()` takes."
 
@@ -42,7 +42,7 @@ def chain_median(clock: Call, call: Call, inputs: Inputs, repeats: int, longest:
     long, short = map(statistics.median, zip(*((run(count), run(count // 4)) for _ in range(repeats)), strict=True))
     return max((long - short) / (count - count // 4), long / count / 2)  # noise must not make a call look free
 
-
+# %% ../../../nbs/gpu/runtime/08_timing.ipynb #9fc069ab
 def _on_the_wall(calls: Call) -> float:
     device().sync()
     start = time.perf_counter()
@@ -67,7 +67,7 @@ def _on_the_gpu(calls: Call) -> float:
         target.sync()
         return time.perf_counter() - start
 
-
+# %% ../../../nbs/gpu/runtime/08_timing.ipynb #becca539
 def gpu_seconds(call: Call, inputs: Inputs = ((),), repeats: int = 5) -> float:
     "The GPU's own time for `call(*args)`. A call that submits work itself, as a transfer does, is timed whole."
     return chain_median(_on_the_gpu, call, inputs, repeats)

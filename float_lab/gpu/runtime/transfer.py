@@ -30,7 +30,7 @@ SPAN = 4 << 20  # the most bytes that a thread copies at a time
 _UP = wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC
 _DOWN = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 
-
+# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #9caa6e9b
 class _Staging:
     "A mappable buffer. One that an error interrupts is simply dropped, so that none is reused in an unknown state."
 
@@ -58,7 +58,7 @@ class _Staging:
             self.device.enqueue(copy)
             self.mapping = wgpu_private.Mapping(self.raw, self.device.flush())
 
-
+# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #75be2d29
 def _span(nbytes: int) -> int:
     "Bytes for each thread: enough to be worth waking it for."
     least = SPAN // 2
@@ -68,7 +68,7 @@ def _span(nbytes: int) -> int:
 def _whole_words(nbytes: int) -> int:
     return (nbytes + 3) // 4 * 4
 
-# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #9caa6e9b
+# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #7a744578
 def upload_with(
     nbytes: int,
     fill: Callable[[np.ndarray, int], Any],  # `fill(view, start)` writes the bytes from `start` on into a uint8 array
@@ -102,7 +102,7 @@ def upload_with(
             staging.give_back()
     return buffer
 
-
+# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #a73549b9
 def upload(array: np.ndarray, dtype: Any = None) -> Buffer:
     "A new buffer with the elements of `array` in C order, in `dtype`: float32, or their own in another byte order."
     dtype = array.dtype if dtype is None else np.dtype(dtype)
@@ -117,7 +117,7 @@ def upload(array: np.ndarray, dtype: Any = None) -> Buffer:
 
     return upload_with(array.size * dtype.itemsize, fill, dtype.itemsize)
 
-# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #75be2d29
+# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #900dc365
 def download(
     buffer: Buffer,
     nbytes: int | None = None,  # by default, all from `start` on
@@ -130,7 +130,7 @@ def download(
             buffer.device.recorder.refuse_download(buffer)
     return _read(buffer, buffer.nbytes - start if nbytes is None else nbytes, start, out)
 
-
+# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #b91f5816
 def _read(buffer: Buffer, nbytes: int, start: int = 0, out: np.ndarray | None = None) -> np.ndarray:
     _check_range(buffer, start, nbytes)
     buffer = _copyable(buffer)
@@ -139,25 +139,25 @@ def _read(buffer: Buffer, nbytes: int, start: int = 0, out: np.ndarray | None = 
     waiting: deque[tuple[_Staging, np.ndarray]] = deque()
 
     def drain() -> None:
-        staging, part = waiting.popleft()
+        staging, into = waiting.popleft()
         view = staging.mapping.bytes()
-        map_spans(lambda a, b: np.copyto(part[a:b], view[a:b]), part.size, _span(part.size))
+        map_spans(lambda a, b: np.copyto(into[a:b], view[a:b]), into.size, _span(into.size))
         wgpu_private.unmap(staging.raw)
         staging.give_back()
 
     with holding_interrupts():
         for at in range(0, nbytes, ROUND):
-            part = result[at : at + ROUND]
-            staging = _Staging.take(buffer.device, _DOWN, part.size)
-            staging.send(wgpu_private.Copy(buffer.raw, start + at, staging.raw, 0, _whole_words(part.size)))
-            waiting.append((staging, part))
+            into = result[at : at + ROUND]
+            staging = _Staging.take(buffer.device, _DOWN, into.size)
+            staging.send(wgpu_private.Copy(buffer.raw, start + at, staging.raw, 0, _whole_words(into.size)))
+            waiting.append((staging, into))
             if len(waiting) == 2:
                 drain()
         if waiting:
             drain()
     return result
 
-
+# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #7ccdae7e
 def inspect(buffer: Buffer, nbytes: int, check: Callable[..., Any], *evidence: Buffer) -> None:
     """Call `check` on the first bytes of `buffer`, now and in every replay: the way for a kernel to report an error.
 
@@ -170,7 +170,7 @@ def inspect(buffer: Buffer, nbytes: int, check: Callable[..., Any], *evidence: B
                 lambda read, *more: inspect(read, nbytes, check, *more), [buffer, *evidence], []
             )
 
-# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #7a744578
+# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #7ffe3a49
 def copy_bytes(source: Buffer, source_start: int, target: Buffer, target_start: int, nbytes: int) -> None:
     "Copy between two buffers. Both starts are multiples of 4, and `nbytes` is rounded up to one."
     _check_range(source, source_start, nbytes)
@@ -193,7 +193,7 @@ def duplicate(buffer: Buffer) -> Buffer:
     copy_bytes(buffer, 0, copy, 0, buffer.nbytes)
     return copy
 
-
+# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #2d732669
 def clear(buffer: Buffer) -> None:
     "Fill a pooled buffer with zeros."
     with (owner := buffer.device).lock:
@@ -202,7 +202,7 @@ def clear(buffer: Buffer) -> None:
         if buffer.nbytes:  # clearing nothing aborts the process
             owner.enqueue(wgpu_private.Copy(None, 0, buffer.raw, 0, _whole_words(buffer.nbytes)))
 
-
+# %% ../../../nbs/gpu/runtime/07_transfer.ipynb #eac3f7b8
 def _copyable(buffer: Buffer) -> Buffer:
     "`buffer`, or a kernel's copy of it if it is the user's and lacks the usage COPY_SRC."
     if buffer.pool is not None or buffer.raw.usage & wgpu.BufferUsage.COPY_SRC:

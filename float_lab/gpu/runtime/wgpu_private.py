@@ -8,8 +8,8 @@ __all__ = ['libf', 'SPIN_SECONDS', 'unchecked_shader', 'bind_group', 'device_of'
 
 # %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #e3b0cdcb
 import time
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Iterable, Sequence
+from itertools import count, groupby
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -32,7 +32,7 @@ def unchecked_shader(device: Any, source: str) -> wgpu.GPUShaderModule:
     handle = libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, lib.WGPUShaderRuntimeChecks_None)
     return _api.GPUShaderModule("", handle, device)
 
-
+# %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #062cb4fb
 def bind_group(device: Any, layout: Any, ranges: Sequence[tuple[Any, int, int]]) -> Any:
     "A bind group of (buffer, offset, size) ranges, numbered from 0."
     entries = ffi.new("WGPUBindGroupEntry[]", len(ranges))
@@ -47,7 +47,7 @@ def device_of(resource: Any) -> wgpu.GPUDevice:
     "The device that made a buffer or texture."
     return resource._device
 
-# %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #062cb4fb
+# %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #1020902e
 class Dispatch(NamedTuple):
     "One launch of a pipeline."
 
@@ -66,46 +66,36 @@ class Copy(NamedTuple):
     target_start: int
     nbytes: int
 
+# %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #5606fca2
+def _compute_pass(encoder: Any, dispatches: Iterable[Any]) -> None:
+    compute, offsets, current = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL), ffi.new("uint32_t[1]"), None
+    for pipeline, group, offsets[0], grid in dispatches:
+        if pipeline is not current:
+            lib.wgpuComputePassEncoderSetPipeline(compute, pipeline._internal)
+            current = pipeline
+        lib.wgpuComputePassEncoderSetBindGroup(compute, 0, group, 1, offsets)
+        lib.wgpuComputePassEncoderDispatchWorkgroups(compute, *grid)
+    lib.wgpuComputePassEncoderEnd(compute)
+    lib.wgpuComputePassEncoderRelease(compute)
 
+
+def _copies(encoder: Any, copies: Iterable[Any]) -> None:
+    for source, start, target, to, nbytes in copies:
+        if source is None:
+            lib.wgpuCommandEncoderClearBuffer(encoder, target._internal, to, nbytes)
+        else:
+            lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, source._internal, start, target._internal, to, nbytes)
+
+# %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #ea0733c7
 def encode(device: Any, commands: Sequence[Dispatch | Copy]) -> Any:
     "A command buffer that runs `commands` in order."
     encoder = libf.wgpuDeviceCreateCommandEncoder(device._internal, ffi.NULL)
-    offsets, compute, current = ffi.new("uint32_t[1]"), None, None
-    set_group, launch = lib.wgpuComputePassEncoderSetBindGroup, lib.wgpuComputePassEncoderDispatchWorkgroups
     try:
-        for command in commands:
-            if isinstance(command, Dispatch):
-                pipeline, group, offsets[0], grid = command
-                if compute is None:
-                    compute, current = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL), None
-                if pipeline is not current:
-                    lib.wgpuComputePassEncoderSetPipeline(compute, pipeline._internal)
-                    current = pipeline
-                set_group(compute, 0, group, 1, offsets)
-                launch(compute, *grid)
-            else:
-                _end(compute)
-                compute = None
-                _copy(encoder, *command)
-        _end(compute)
+        for kind, neighbours in groupby(commands, type):
+            (_compute_pass if kind is Dispatch else _copies)(encoder, neighbours)
         return ffi.gc(libf.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
     finally:
         lib.wgpuCommandEncoderRelease(encoder)
-
-
-def _end(compute: Any) -> None:
-    if compute is not None:
-        lib.wgpuComputePassEncoderEnd(compute)
-        lib.wgpuComputePassEncoderRelease(compute)
-
-
-def _copy(encoder: Any, source: Any, source_start: int, target: Any, target_start: int, nbytes: int) -> None:
-    if source is None:
-        lib.wgpuCommandEncoderClearBuffer(encoder, target._internal, target_start, nbytes)
-    else:
-        lib.wgpuCommandEncoderCopyBufferToBuffer(
-            encoder, source._internal, source_start, target._internal, target_start, nbytes
-        )
 
 
 def is_valid(device: Any, command: Dispatch | Copy) -> bool:
@@ -116,7 +106,7 @@ def is_valid(device: Any, command: Dispatch | Copy) -> bool:
         return False
     return True
 
-
+# %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #e95a0d69
 def write(device: Any, buffer: Any, data: bytearray) -> None:
     "Write `data` to the start of `buffer`, ahead of the next submission."
     with ffi.from_buffer(data) as pointer:
@@ -133,7 +123,7 @@ def wait(device: Any, submission: int | None = None) -> None:
     with holding_interrupts():  # wgpu calls `_on_mapped` from here, where an exception would be lost
         libf.wgpuDevicePoll(device._internal, True, ffi.NULL if submission is None else [submission])
 
-# %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #1020902e
+# %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #4eabda86
 SPIN_SECONDS = 5e-3
 
 
@@ -160,7 +150,7 @@ class Mapping:
         pointer = libf.wgpuBufferGetMappedRange(self.buffer._internal, 0, self.buffer.size)
         return np.frombuffer(ffi.buffer(pointer, self.buffer.size), np.uint8)
 
-
+# %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #dbcaa319
 _requests: WeakValueDictionary[int, Mapping] = WeakValueDictionary()
 _numbers = count()
 
