@@ -27,7 +27,7 @@ def _corners(t: Tensor) -> np.ndarray:
             values = np.insert(values, EDGE, values.take(0, axis), axis)
     return values
 
-
+# %% ../../../nbs/gpu/tensors/04_describe.ipynb #67e13255
 def _facts(t: Tensor) -> dict[str, str]:
     facts = {"shape": str(t.shape)}
     if t.is_freed:
@@ -44,7 +44,7 @@ def _facts(t: Tensor) -> dict[str, str]:
         facts["values"] = np.array2string(_corners(t), precision=4, separator=", ", threshold=0, edgeitems=EDGE)
     return facts
 
-
+# %% ../../../nbs/gpu/tensors/04_describe.ipynb #9ecf3d45
 def tensor_text(t: Tensor) -> str:
     "The repr of a tensor."
     facts = _facts(t)

@@ -25,7 +25,7 @@ def ops(name: str) -> Any:
     "A module of `float_lab.gpu`. Ops build on `Tensor`, so its methods import them when called."
     return import_module(f"float_lab.gpu.{name}")
 
-
+# %% ../../../nbs/gpu/tensors/02_operators.ipynb #84ebb122
 _UFUNCS: dict[Any, str] = {
     np.add: "add",
     np.subtract: "sub",
@@ -47,7 +47,7 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
 
     return method
 
-
+# %% ../../../nbs/gpu/tensors/02_operators.ipynb #9b9c2704
 class Operators:
     "The operators of `Tensor`."
 

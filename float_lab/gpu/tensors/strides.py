@@ -32,7 +32,7 @@ def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     steps = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + 1
 
-
+# %% ../../../nbs/gpu/tensors/01_strides.ipynb #dc4da178
 def indexed(shape: Shape, strides: Shape, index: Any) -> tuple[Shape, Shape, int]:
     "The shape, strides and change of offset that `[index]` gives."
     items = list(index) if isinstance(index, tuple) else [index]
@@ -63,7 +63,7 @@ def indexed(shape: Shape, strides: Shape, index: Any) -> tuple[Shape, Shape, int
         axis += 1
     return tuple(new_shape), tuple(new_strides), 0 if 0 in new_shape else offset
 
-
+# %% ../../../nbs/gpu/tensors/01_strides.ipynb #1047d057
 def broadcast(shape: Shape, strides: Shape, wanted: Shape) -> Shape:
     "The strides that repeat a view to fill `wanted`."
     extra = len(wanted) - len(shape)
@@ -71,7 +71,7 @@ def broadcast(shape: Shape, strides: Shape, wanted: Shape) -> Shape:
         raise ValueError(f"cannot broadcast shape {shape} to {wanted}")
     return (0,) * extra + tuple(0 if length == 1 else stride for length, stride in zip(shape, strides, strict=True))
 
-# %% ../../../nbs/gpu/tensors/01_strides.ipynb #78f3dbef
+# %% ../../../nbs/gpu/tensors/01_strides.ipynb #167bcc5c
 def merge_axes(shape: Shape, views: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
     "The fewest axes, at least one, that walk all the `views` (the strides of each) in the same order as `shape`."
     lengths: list[int] = []
@@ -86,10 +86,10 @@ def merge_axes(shape: Shape, views: Sequence[Shape]) -> tuple[Shape, list[Shape]
         columns.append(column)
     return (tuple(lengths), list(zip(*columns, strict=True))) if lengths else ((1,), [(1,)] * len(views))
 
-
+# %% ../../../nbs/gpu/tensors/01_strides.ipynb #aba234f2
 @lru_cache(4096)
 def is_dense(shape: Shape, strides: Shape) -> bool:
-    "Whether a view is one run of elements in C order."
+    "Whether a view has its elements side by side in C order."
     return 0 in shape or merge_axes(shape, [strides])[1] == [(1,)]
 
 
@@ -103,10 +103,10 @@ def reshaped(shape: Shape, strides: Shape, wanted: Shape) -> tuple[Shape, Shape 
     if is_dense(shape, strides):
         return new, dense_strides(new)
     lengths, (steps,) = merge_axes(shape, [strides])
-    runs, left, step, found = list(zip(lengths, steps, strict=True)), 1, 0, []
+    merged, left, step, found = list(zip(lengths, steps, strict=True)), 1, 0, []
     for length in reversed(new):
         if left == 1 and length > 1:
-            left, step = runs.pop()
+            left, step = merged.pop()
         if left % length:
             return new, None
         found.append(step)

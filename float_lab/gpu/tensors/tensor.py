@@ -77,7 +77,7 @@ class Tensor(Operators):
 
     @property
     def is_contiguous(self) -> bool:
-        "Whether the values lie in one run, in C order."
+        "Whether the values lie side by side, in C order."
         return is_dense(self.shape, self.strides)
 
     @property
@@ -167,7 +167,7 @@ class Tensor(Operators):
 
     @property
     def fits(self) -> bool:
-        "Whether one binding can hold all that the view spans."
+        "Whether one binding can hold all that the view reaches."
         buffer, strides, _ = self.place
         if buffer.nbytes <= buffer.device.binding_limit:
             return True
@@ -221,7 +221,7 @@ class _Coded(Tensor):
     __slots__ = ()
     layout: Any
 
-    offset = property(lambda self: 0)
+    offset = property(lambda self: 0, doc="The offset of the decoded tensor.")
     channel = property(lambda self: None)
 
     @property
@@ -242,7 +242,7 @@ class _Coded(Tensor):
     def __getitem__(self, index: Any) -> Tensor:
         return ops("codec.dequantize").index_packed(still_packed(self), index)
 
-
+# %% ../../../nbs/gpu/tensors/03_tensor.ipynb #94cca233
 class PackedTensor(_Coded):
     "A tensor in a low-precision format or scheme, packed as a `Quantized` is."
 
@@ -280,7 +280,7 @@ class PackedTensor(_Coded):
         sizes = self.layout.part_nbytes
         return Quantized(self.layout, {name: download(part, sizes[name]) for name, part in self.parts.items()})
 
-
+# %% ../../../nbs/gpu/tensors/03_tensor.ipynb #a4ac1a23
 @lru_cache(1024)
 def stored_strides(layout: Layout) -> Shape:
     "The stride of each axis among the values in stored order."
@@ -289,7 +289,7 @@ def stored_strides(layout: Layout) -> Shape:
         strides.insert(layout.axis, strides.pop())
     return tuple(strides)
 
-
+# %% ../../../nbs/gpu/tensors/03_tensor.ipynb #9a754ef5
 class _TransposedWeight(_Coded):
     "The `T` of a packed matrix."
 
@@ -309,7 +309,7 @@ class _TransposedWeight(_Coded):
     def place(self) -> tuple[Buffer, Shape, int]:
         return operand(self.T).T.place
 
-# %% ../../../nbs/gpu/tensors/03_tensor.ipynb #94cca233
+# %% ../../../nbs/gpu/tensors/03_tensor.ipynb #c2df6a1a
 def tensor(x: Any) -> Tensor:
     "Put an array, list or torch tensor on the GPU as float32. A `Quantized`, or one in an open file, stays packed."
     if isinstance(x, Tensor):
@@ -326,7 +326,7 @@ def tensor(x: Any) -> Tensor:
     stored = array.transpose(order)
     return Tensor(upload(stored, np.float32), stored.shape).permute(np.argsort(order)).dense()
 
-
+# %% ../../../nbs/gpu/tensors/03_tensor.ipynb #3f912762
 def operand(x: Any) -> Tensor:
     "`x` as a float32 view for an op to work on, safe from a `free` or `mixin` on another thread."
     source = x if isinstance(x, Tensor) else tensor(x)
@@ -336,6 +336,4 @@ def operand(x: Any) -> Tensor:
 
 def still_packed(t: Tensor) -> Tensor:
     "`t` for a kernel that reads any `Layout`: the `T` of a packed matrix is its bytes with the other axis stored last."
-    if not isinstance(t, _TransposedWeight):
-        return t
-    return PackedTensor(t.layout, t.T.parts)
+    return PackedTensor(t.layout, t.T.parts) if isinstance(t, _TransposedWeight) else t
