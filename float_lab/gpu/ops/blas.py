@@ -22,7 +22,7 @@ def sscal(alpha: Any, x: Any, shift: Any = None) -> Tensor:
     "`alpha * x`, plus `shift` if there is one."
     return apply("alpha * x", {"alpha": alpha, "x": x}) if shift is None else saxpy(alpha, x, shift)
 
-
+# %% ../../../nbs/gpu/ops/02_blas.ipynb #ef1e4891
 def clamp(x: Any, low: Any = None, high: Any = None) -> Tensor:
     "`x` limited to the range from `low` to `high`. None leaves that side open, and NaN stays NaN."
     if isinstance(low, Real) and isinstance(high, Real) and high < low:

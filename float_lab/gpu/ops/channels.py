@@ -25,7 +25,7 @@ def _interleave(sources: list[Any]) -> Tensor:
     texels.buffer.is_rgba = True
     return texels
 
-
+# %% ../../../nbs/gpu/ops/04_channels.ipynb #bf66efcb
 def mixin(r: Any = None, g: Any = None, b: Any = None, a: Any = None) -> Tensor:
     "Texels with these tensors as channels, and zeros for None. Each float32 `Tensor` moves into its channel."
     texels = _interleave([r, g, b, a])
@@ -42,11 +42,9 @@ def unpack(t: Tensor, channel: int | str) -> Tensor:
         raise ValueError(f"a channel is 0, 1, 2, 3 or one of the letters r, g, b, a; got {channel!r}")
     return _interleave([t if i == index else None for i in range(4)])[..., index]
 
-
+# %% ../../../nbs/gpu/ops/04_channels.ipynb #a2c2fcc1
 def channel_of(t: Tensor) -> int | None:
-    "The channel that all of `t` lies in, if its buffer holds texels."
-    if type(t) is not Tensor:
-        return None
+    "The channel that all of a float32 tensor lies in, if its buffer holds texels."
     buffer, strides, offset = t.place
     crosses = any(stride % 4 and length > 1 for length, stride in zip(t.shape, strides, strict=True))
     return offset % 4 if buffer.is_rgba and not crosses else None

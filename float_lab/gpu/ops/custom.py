@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 
 from ...core.arguments import as_shape
-from .elementwise import apply
+from .elementwise import apply, split_to_fit
 from ..runtime.device import device
 from ..runtime.kernel import Kernel
 from ..runtime.pool import Binding
 from ..runtime.transfer import clear, inspect
-from ..tensors.tensor import PackedTensor, Tensor, operand, still_packed, stored_strides, tensor
+from ..tensors.tensor import PackedTensor, Tensor, operand, still_packed, tensor
 from ..wgsl.loader import Loader
 
-# %% ../../../nbs/gpu/ops/05_custom.ipynb #2e512bec
+# %% ../../../nbs/gpu/ops/05_custom.ipynb #02fd1c97
 _READER = """
 var<private> {name}_shape: array<i32, {slots}>;
 fn {name}({indices}) -> f32 {{
@@ -32,7 +32,7 @@ fn {name}({indices}) -> f32 {{
     return {value};
 }}"""
 
-
+# %% ../../../nbs/gpu/ops/05_custom.ipynb #88a7b544
 def _declare(name: str, kind: Any) -> tuple[str, str, dict[str, str], dict[str, str]]:
     "An operand's WGSL functions, its set-up, its arrays and its parameters. `kind` comes from `_pass`."
     if isinstance(kind, str):
@@ -57,7 +57,7 @@ def _declare(name: str, kind: Any) -> tuple[str, str, dict[str, str], dict[str, 
     )
     return source, " ".join(f"{name}_shape[{a}] = params.{name}_length{a};" for a in axes), arrays, params
 
-
+# %% ../../../nbs/gpu/ops/05_custom.ipynb #dae2169d
 def _pass(value: Any) -> tuple[Any, list[Binding], list[Any]]:
     "An operand's kind, its bindings and the values of its parameters."
     if isinstance(value, Real | np.bool_):
@@ -67,11 +67,11 @@ def _pass(value: Any) -> tuple[Any, list[Binding], list[Any]]:
         t = operand(t)
         binding, offset = t.window()
         return (t.ndim, None), [binding], [offset, *t.shape, *t.strides]
-    layout, strides = t.layout, stored_strides(t.layout)
+    layout = t.layout
     blocks = [max(layout.row_length, 1), layout.block, layout.blocks_per_row]
-    return (t.ndim, t.format), [t.parts[part] for part in layout.fields], [0, *t.shape, *strides, *blocks]
+    return (t.ndim, t.format), [t.parts[part] for part in layout.fields], [0, *t.shape, *t.strides, *blocks]
 
-# %% ../../../nbs/gpu/ops/05_custom.ipynb #02fd1c97
+# %% ../../../nbs/gpu/ops/05_custom.ipynb #ec022c9d
 _MAIN = """
 fn visit_(item_: u32) -> f32 {{
     let flat_ = params.first_item + item_;
@@ -86,9 +86,13 @@ fn main(@builtin(workgroup_id) group_: vec3<u32>, @builtin(local_invocation_inde
     {visits}
     {canary}
 }}"""
+
+# %% ../../../nbs/gpu/ops/05_custom.ipynb #68c0666a
 _CANARY = """var turns_ = 0u;
     for (var left_ = params.three; left_ > 0u; left_ >>= 1u) { turns_ += 1u; }
     if (turns_ != 2u) { cut_short[0] = 1u; }"""
+
+# %% ../../../nbs/gpu/ops/05_custom.ipynb #7541d798
 THREADS, TURNS = 128, 4
 
 
@@ -99,7 +103,7 @@ def _visits(turns: int) -> str:
     steps += [f"if ({at} < params.items) {{ out_data[{at}] = value{turn}_; }}" for turn, at in enumerate(places)]
     return "\n    ".join(steps)
 
-
+# %% ../../../nbs/gpu/ops/05_custom.ipynb #d087041a
 @lru_cache(256)
 def _build(
     body: str, index: tuple[str, ...], helpers: str, kinds: tuple, capped: bool, turns: int, target: Any
@@ -121,9 +125,9 @@ def _build(
         indices=", ".join(f"i32(flat_ / params.out_step{a} % params.out_length{a})" for a in range(len(index))),
         canary=_CANARY * capped,
     )
-    return Kernel(source, reads, {"out_data": "f32"} | ({"cut_short": "u32"} if capped else {}), params, name="kernel")
+    return Kernel(source, reads, {"out_data": "f32"} | ({"cut_short": "u32"} if capped else {}), params)
 
-
+# %% ../../../nbs/gpu/ops/05_custom.ipynb #d1e9317e
 def _check_names(*names: str) -> None:
     for name in names:
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name in ("out", "params"):
@@ -137,7 +141,7 @@ def _refuse_cut_loops(flag: np.ndarray) -> None:
             "split the work over several calls, or use a hardware adapter"
         )
 
-
+# %% ../../../nbs/gpu/ops/05_custom.ipynb #3bb0119c
 def kernel(
     body: str,  # WGSL statements that return the `f32` at the index
     index: str = "i",  # a name for each axis of the output, such as "row, column"; each is an `i32`
@@ -149,7 +153,7 @@ def kernel(
     has_loop = re.search(r"\b(for|while|loop)\b", body + helpers) is not None
     turns = 1 if has_loop or re.search(r"\bvar\s*<", body + helpers) else TURNS
 
-    def run(shape: Any, /, **operands: Any) -> Tensor:
+    def call(shape: Any, /, **operands: Any) -> Tensor:
         _check_names(*operands)
         if len(shape := as_shape(shape)) != len(names):
             raise ValueError(f"the kernel's index is ({', '.join(names)}), which does not fit the shape {shape}")
@@ -162,18 +166,16 @@ def kernel(
         flags = [target.allocate(4)] if capped else []
         for flag in flags:
             clear(flag)
-        step = target.max_binding // 256 * 64
-        for first in range(0, out.size, step):
-            items = min(step, out.size - first)
-            window, _ = out.buffer.window(4 * first, 4 * (first + items))
-            built(-(-items // (THREADS * turns)), [*arrays, window, *flags], [items, first, 3, *params])
+        for (section,) in split_to_fit(Tensor(out.buffer, (out.size,))):  # each starts where its binding does
+            items, window = section.size, section.window()[0]
+            built(-(-items // (THREADS * turns)), [*arrays, window, *flags], [items, section.offset, 3, *params])
         for flag in flags:
             inspect(flag, 4, _refuse_cut_loops)
         return out
 
-    return run
+    return call
 
-
+# %% ../../../nbs/gpu/ops/05_custom.ipynb #5c47685a
 def elementwise(expression: str, /, **operands: Any) -> Tensor:
     "A WGSL expression for each element of the broadcast operands, in one pass. It sees each as an `f32`."
     _check_names(*operands)

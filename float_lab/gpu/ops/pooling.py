@@ -23,11 +23,11 @@ MOST_VIEWS = 7
 
 
 def _taps(length: int, size: int, stride: int, covered: int = 1) -> list[slice]:
-    "Slices that span every window of an axis, where each entry already stands for `covered`."
+    "Slices that cover every window of an axis, where each entry already stands for `covered`."
     starts = [*range(0, size - covered, covered), size - covered]
     return [slice(start, start + length - starts[-1], stride) for start in starts]
 
-
+# %% ../../../nbs/gpu/ops/03_pooling.ipynb #d7776a92
 @lru_cache(1024)
 def _views(shape: Shape, strides: Shape, windows: tuple[Shape, ...]) -> tuple[str, dict[str, tuple[Shape, Shape, int]]]:
     taps = {axis: _taps(shape[axis], *window) for axis, *window in windows}
@@ -42,7 +42,7 @@ def _largest(x: Tensor, *windows: Shape) -> Tensor:
     expression, views = _views(x.shape, strides, windows)
     return apply(expression, {n: Tensor(buffer, shape, steps, offset + at) for n, (shape, steps, at) in views.items()})
 
-
+# %% ../../../nbs/gpu/ops/03_pooling.ipynb #bd300d09
 def _pool_axis(x: Tensor, axis: int, size: int, stride: int) -> Tensor:
     if size > MOST_VIEWS and (factor := next((f for f in (4, 6, 5, 7, 3, 2) if size % f == stride % f == 0), None)):
         # Windows made of whole groups need only one entry for each group.
@@ -53,7 +53,7 @@ def _pool_axis(x: Tensor, axis: int, size: int, stride: int) -> Tensor:
         covered *= 4
     return _largest(x, (axis, size, stride, covered))
 
-
+# %% ../../../nbs/gpu/ops/03_pooling.ipynb #57fafc77
 def _per_axis(name: str, values: Shape, count: int) -> Shape:
     if len(values) not in (1, count) or min(values) < 1:
         raise ValueError(f"{name} must be a positive integer, or one for each of the {count} axes; got {values}")
@@ -72,7 +72,7 @@ def _windows(shape: Shape, sizes: Shape, strides: Shape, axes: Shape | None) -> 
         raise ValueError(f"a window of {sizes} does not fit in axes {axes} of shape {shape}")
     return sorted(zip(axes, sizes, strides, strict=True))
 
-
+# %% ../../../nbs/gpu/ops/03_pooling.ipynb #bd52bccd
 def max_pool(
     x: Any,
     size: Any,  # of a window: one integer, or one for each pooled axis
