@@ -34,7 +34,7 @@ def _by_address(array: LazyArray, layout: Layout, invalid: Buffer) -> dict[str, 
     with naming_errors(array.source, array.name):
         return {part: upload_extents(extents[part], *field, invalid) for part, field in layout.fields.items()}
 
-
+# %% ../../../nbs/gpu/io/02_load.ipynb #e4433177
 def _by_ranges(array: LazyArray, layout: Layout) -> dict[str, Buffer] | None:
     def fetched(nbytes: int, read: Callable[[int, int], np.ndarray], size: int) -> Buffer:
         def fill(view: np.ndarray, start: int) -> None:
@@ -48,14 +48,14 @@ def _by_ranges(array: LazyArray, layout: Layout) -> dict[str, Buffer] | None:
         return None
     return {part: fetched(nbytes, array.parts[part].read, 1) for part, nbytes in layout.part_nbytes.items()}
 
-
+# %% ../../../nbs/gpu/io/02_load.ipynb #8edc5aac
 def _by_loading(array: LazyArray) -> dict[str, Buffer]:
     loaded = array.load()
     if isinstance(loaded, np.ndarray):
         return {"codes": upload(loaded, loaded.dtype.newbyteorder("="))}
     return {part: upload(data) for part, data in loaded.parts.items()}
 
-
+# %% ../../../nbs/gpu/io/02_load.ipynb #4f139083
 def _load_array(array: LazyArray, invalid: Buffer) -> Tensor:
     fmt = array.format or dtype_format(array.dtype)
     if fmt is None:
@@ -69,7 +69,7 @@ def _load_array(array: LazyArray, invalid: Buffer) -> Tensor:
     parts = _by_address(array, layout, invalid) or _by_ranges(array, layout) or _by_loading(array)
     return Tensor(parts["codes"], layout.shape) if fmt == fp32 else PackedTensor(layout, parts)
 
-# %% ../../../nbs/gpu/io/02_load.ipynb #e4433177
+# %% ../../../nbs/gpu/io/02_load.ipynb #b095762f
 def _load_arrays(arrays: list[LazyArray]) -> list[Tensor]:
     check_claims(arrays)
     invalid = upload(np.zeros(1, np.uint32))
@@ -80,7 +80,7 @@ def _load_arrays(arrays: list[LazyArray]) -> list[Tensor]:
         raise ValueError(f"{arrays[0].source} changed while it was being read")
     return loaded
 
-
+# %% ../../../nbs/gpu/io/02_load.ipynb #4f5388db
 def load(
     source: str | os.PathLike | File | LazyArray,  # a path that `fl.open` reads, an open file, or one of its arrays
     name: str | None = None,  # None gives a dict of every floating-point tensor

@@ -36,23 +36,23 @@ class Step:
     reads: list[Slot | Buffer]
     writes: list[Slot | Buffer]
 
-
+# %% ../../../nbs/gpu/io/04_replay.ipynb #948d996c
 @dataclass
 class Launch:
     "The `run` of a step that dispatches a kernel."
 
     kernel: Kernel
     grid: tuple[int, int, int]
-    spans: list[tuple[int, int] | None]  # for each binding that is a window, its range of bytes
+    ranges: list[tuple[int, int] | None]  # for each binding that is a window, its range of bytes
     params: bytes
 
     def bindings(self, buffers: Sequence[Buffer]) -> list[Binding]:
-        return [b.window(*span)[0] if span else b for b, span in zip(buffers, self.spans, strict=True)]
+        return [b.window(*ends)[0] if ends else b for b, ends in zip(buffers, self.ranges, strict=True)]
 
     def __call__(self, *buffers: Buffer) -> None:
         self.kernel.dispatch(buffers[-1].device, self.grid, self.bindings(buffers), self.params)
 
-
+# %% ../../../nbs/gpu/io/04_replay.ipynb #e8f54d8c
 class Recorder:
     "Told by the device of each new buffer, and of each command just before it is queued."
 
@@ -79,8 +79,10 @@ class Recorder:
 
     def dispatch(self, kernel: Kernel, grid: tuple[int, int, int], bindings: Sequence[Binding], params: bytes) -> None:
         buffers = [b.buffer if isinstance(b, Window) else b for b in bindings]
-        spans = [(b.start, min(b.start + b.size, b.buffer.nbytes)) if isinstance(b, Window) else None for b in bindings]
-        self.call(Launch(kernel, grid, spans, params), buffers[: kernel.reads], buffers[kernel.reads :])
+        ranges = [
+            (b.start, min(b.start + b.size, b.buffer.nbytes)) if isinstance(b, Window) else None for b in bindings
+        ]
+        self.call(Launch(kernel, grid, ranges, params), buffers[: kernel.reads], buffers[kernel.reads :])
 
     def refuse_download(self, buffer: Buffer) -> None:
         if buffer in self.slots and self.slots[buffer].from_inputs:
@@ -104,7 +106,7 @@ class Recorder:
 def _slots(places: Sequence[Slot | Buffer]) -> list[Slot]:
     return [place for place in places if isinstance(place, Slot)]
 
-# %% ../../../nbs/gpu/io/04_replay.ipynb #948d996c
+# %% ../../../nbs/gpu/io/04_replay.ipynb #631bc346
 def _needed(steps: list[Step], outputs: list[Slot]) -> list[Step]:
     wanted, kept = set(outputs), []
     for step in reversed(steps):
@@ -113,7 +115,7 @@ def _needed(steps: list[Step], outputs: list[Slot]) -> list[Step]:
             kept.append(step)
     return kept[::-1]
 
-
+# %% ../../../nbs/gpu/io/04_replay.ipynb #0c0ee951
 def _assign_scratch(target: Device, steps: list[Step], outer: set[Slot]) -> None:
     last_use = {slot: step for step in steps for slot in _slots(step.reads + step.writes)}
     idle: defaultdict[int, list[Buffer]] = defaultdict(list)
@@ -128,7 +130,7 @@ def _assign_scratch(target: Device, steps: list[Step], outer: set[Slot]) -> None
             if last_use[slot] is step:
                 idle[slot.nbytes].append(given[slot])
 
-
+# %% ../../../nbs/gpu/io/04_replay.ipynb #10c502b0
 def _prepared(target: Device, step: Step) -> tuple[Any, Any] | None:
     "The pipeline and bind group of a launch whose buffers never change."
     places: list[Any] = step.reads + step.writes
@@ -137,7 +139,7 @@ def _prepared(target: Device, step: Step) -> tuple[Any, Any] | None:
     pipeline, group, borrowed = step.run.kernel.bind(target, step.run.bindings(places))
     return None if borrowed else (pipeline, group)
 
-# %% ../../../nbs/gpu/io/04_replay.ipynb #e8f54d8c
+# %% ../../../nbs/gpu/io/04_replay.ipynb #9148ce25
 def _arguments(values: Sequence[Any]) -> list[Tensor]:
     "Each value as a packed tensor, or as a dense one that fills its buffer."
     found = []
@@ -152,7 +154,7 @@ def _arguments(values: Sequence[Any]) -> list[Tensor]:
 def _buffers(t: Tensor) -> list[Buffer]:
     return [t.parts[name] for name in t.layout.fields] if isinstance(t, PackedTensor) else [t.buffer]
 
-
+# %% ../../../nbs/gpu/io/04_replay.ipynb #3793a903
 def _kind(t: Tensor) -> Any:
     return t.layout if isinstance(t, PackedTensor) else t.shape
 
@@ -162,7 +164,7 @@ def _kind_text(kind: Any) -> str:
         return str(kind)
     return f"{kind.shape} in {kind.format}" + f" along axis {kind.axis}" * (kind.axis is not None)
 
-
+# %% ../../../nbs/gpu/io/04_replay.ipynb #21358b23
 def _rebuilder(result: Any, place_of: Callable[[Buffer], Any]) -> Callable[[dict], Any]:
     "A function that builds `result` again from a replay's buffers. `place_of` names each buffer that it needs."
     if isinstance(result, dict):
@@ -187,7 +189,7 @@ def _rebuilder(result: Any, place_of: Callable[[Buffer], Any]) -> Callable[[dict
 
     return view
 
-
+# %% ../../../nbs/gpu/io/04_replay.ipynb #b89dfc5b
 class Replay:
     "A recorded chain of ops. Call it with inputs of the shapes and formats that it was recorded with."
 
@@ -243,7 +245,7 @@ class Replay:
                     run(*[now.get(place, place) for place in places])
         return self._result(now)
 
-
+# %% ../../../nbs/gpu/io/04_replay.ipynb #e5e28470
 def record(function: Callable[..., Any], *examples: Any) -> Replay:
     """Run `function` once on tensors like `examples`, and return a callable that repeats its GPU work on new inputs.
 

@@ -35,7 +35,7 @@ def _own(resource: Any, kind: type, usage: int, flag: str) -> Device:
         raise ValueError(f"this {kind.__name__} must be created with the usage {flag}")
     return target
 
-
+# %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #8cb53ed2
 def from_buffer(
     buffer: wgpu.GPUBuffer,  # with the usage STORAGE
     shape: Any = None,  # by default, all the values in one axis
@@ -44,10 +44,9 @@ def from_buffer(
     "A tensor over the first values of a wgpu buffer."
     target = _own(buffer, wgpu.GPUBuffer, wgpu.BufferUsage.STORAGE, "STORAGE")
     fmt, words = get_format("fp32" if format is None else format), buffer.size // 4
-    if len(Layout((), fmt).fields) > 1:
+    if len(fields := Layout((), fmt).fields) > 1:
         raise ValueError(f"{fmt.name} is a scaled scheme, which needs a buffer for each part; use gpu.tensor")
-    bits = Layout((), fmt).fields["codes"][1]
-    layout = Layout(as_shape(32 * words // bits if shape is None else shape), fmt)
+    layout = Layout(as_shape(32 * words // fields["codes"][1] if shape is None else shape), fmt)
     if layout.nbytes > 4 * words:
         raise ValueError(f"shape {layout.shape} of {fmt.name} takes {layout.nbytes} bytes; the buffer has {4 * words}")
     data = Buffer(target, buffer, layout.nbytes)
@@ -56,7 +55,7 @@ def from_buffer(
         data = Tensor(data, (-(-layout.nbytes // 4),)).copy().buffer  # kernels load whole vectors, even the last
     return Tensor(data, layout.shape) if fmt == get_format("fp32") else PackedTensor(layout, {"codes": data})
 
-
+# %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #441b9511
 def to_buffer(
     x: Any,
     usage: Any = "STORAGE|COPY_SRC",  # of a new buffer; COPY_DST is added
@@ -73,20 +72,18 @@ def to_buffer(
     source = source.copy() if source.buffer.raw is buffer else source
     target.admit(source.buffer, filled := Buffer(target, buffer, source.nbytes))
     if source.size:
-        wgpu_private.write(
-            target.wgpu, buffer, bytearray(4)
-        )  # raises on a destroyed buffer, where the copy would abort
+        wgpu_private.write(target.wgpu, buffer, bytearray(4))  # raises on a destroyed buffer, where a copy would abort
         copy_bytes(source.buffer, 4 * source.offset, filled, 0, source.nbytes)
     return buffer
 
-
+# %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #755b9a22
 def _not_recording(target: Device) -> Device:
     with target.lock:
         if target.recorder is not None:
             raise RuntimeError("a replay cannot repeat a copy to or from a wgpu object; do it outside gpu.record")
     return target
 
-# %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #fb62de89
+# %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #94d7c120
 class _Texels:
     "How a texture's contents lie in a buffer."
 
@@ -117,7 +114,7 @@ class _Texels:
                 encoder.copy_texture_to_buffer(image, rows, self.texture.size)
             target.wgpu.queue.submit([encoder.finish()])
 
-
+# %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #7915375a
 def from_texture(texture: wgpu.GPUTexture) -> Tensor:
     "A copy of a 2-D texture with the usage COPY_SRC, as a tensor of shape (height, width, channels)."
     target = _own(texture, wgpu.GPUTexture, wgpu.TextureUsage.COPY_SRC, "COPY_SRC")
@@ -131,7 +128,7 @@ def from_texture(texture: wgpu.GPUTexture) -> Tensor:
         buffer = operand(PackedTensor(Layout(texels.padded, get_format("fp16")), {"codes": buffer})).buffer
     return Tensor(buffer, texels.padded)[:, : texture.width]
 
-
+# %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #2c994d6e
 def to_texture(
     x: Any,  # of shape (height, width) or (height, width, channels)
     texture: wgpu.GPUTexture | None = None,  # with the usage COPY_DST; by default a new 32float one
@@ -159,7 +156,7 @@ def to_texture(
     texels.copy(buffer, to_texture=True)
     return texture
 
-
+# %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #dc715cfa
 def _new_texture(shape: tuple[int, ...]) -> wgpu.GPUTexture:
     target = device()
     most = target.limits["max-texture-dimension-2d"]
