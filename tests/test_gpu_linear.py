@@ -108,10 +108,10 @@ def test_layouts(n, k, fmt, axis):
 
 
 @pytest.mark.parametrize(
-    "strip", [Strip(1, 1, 4, 1, 1, 1), Strip(1, 2, 16, 32, 1, 4), Strip(8, 2, 4, 2, 8, 16), Strip(2, 1, 32, 1, 64, 2)]
+    "sizes", [Strip(1, 1, 4, 1, 1, 1), Strip(1, 2, 16, 32, 1, 4), Strip(8, 2, 4, 2, 8, 16), Strip(2, 1, 32, 1, 64, 2)]
 )
-def test_any_strip(strip, gpu_mode):
-    check(weight(67, 1056, "nvfp4"), 11, strip)
+def test_any_gemv_sizes(sizes, gpu_mode):
+    check(weight(67, 1056, "nvfp4"), 11, sizes)
 
 
 @pytest.mark.parametrize("fmt, k", [("e4m3fn", 64), ("e5m2fnuz", 61), ("fp16", 61)])
@@ -151,7 +151,7 @@ def test_odd_block_sizes(block, run, m):
 
 
 @pytest.mark.parametrize(
-    "n, k, fmt, m, band",
+    "n, k, fmt, m, sizes",
     [
         (128, 300, "int4_asym", 1, Band(1, 32, 4, 8, 4, 1)),
         (131, 77, "nvfp4", 3, Band(2, 16, 2, 4, 2, 4)),
@@ -159,8 +159,8 @@ def test_odd_block_sizes(block, run, m):
         (64, 1000, "fp8_row", 2, Band(2, 4, 1, 256, 2, 8)),
     ],
 )
-def test_any_band(n, k, fmt, m, band, gpu_mode):
-    check(weight(n, k, fmt, axis=0), m, band)
+def test_any_transposed_gemv_sizes(n, k, fmt, m, sizes, gpu_mode):
+    check(weight(n, k, fmt, axis=0), m, sizes)
 
 
 @pytest.mark.parametrize(
@@ -303,12 +303,12 @@ def test_tuning_is_used_and_kept(tmp_path, monkeypatch, untuned):
 
 
 def test_a_saved_strip_that_cannot_take_the_weight_is_measured_again(tmp_path, monkeypatch, untuned):
-    q, path, band = weight(64, 64, "int8", axis=0), tmp_path / "old.json", Band(1, 8, 4, 4, 1, 1)
+    q, path, sizes = weight(64, 64, "int8", axis=0), tmp_path / "old.json", Band(1, 8, 4, 4, 1, 1)
     old = [["Strip", asdict(Strip(1, 2, 4, 1, 8, 1)), 1e-9]]
     path.write_text(json.dumps({"float_lab_tuning": {choice.tuning_key(gpu.device(), q.layout, 1): old}}))
-    monkeypatch.setattr("float_lab.gpu.matmul.tuning.candidates", lambda layout, m: [band])
+    monkeypatch.setattr("float_lab.gpu.matmul.tuning.candidates", lambda layout, m: [sizes])
     times = gpu.tune(q, 1, path)
-    assert list(times[1]) == [band] and gpu.tune(q, 1, path) == times
+    assert list(times[1]) == [sizes] and gpu.tune(q, 1, path) == times
     check(q, 1)
 
 

@@ -1,4 +1,4 @@
-"""`gpu.sgemm`, `@` and the tiled kernel on packed weights, against NumPy in float64."""
+"""`gpu.sgemm`, `@` and the gemm kernel on packed weights, against NumPy in float64."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -56,7 +56,7 @@ def test_long_sums_are_not_cut_short(m, k, n):
     assert (gpu.sgemm(one.broadcast_to((m, k)), one.broadcast_to((k, n))).numpy() == k).all()
 
 
-def tiled_linear(x, w, bias=None):
+def gemm_linear(x, w, bias=None):
     return gpu.linear(x, w, bias, kernel=candidate_tiles(len(x), *w.shape)[0])
 
 
@@ -102,7 +102,7 @@ def test_sizes_that_get_the_large_tiles(gpu_mode, m, k, n):
     assert_product(gpu.sgemm(x, gpu.tensor(y).T, bias), x, y.T, bias)
     assert_product(gpu.tensor(x.T).T @ y.T, x, y.T)
     q = fl.quantize(y, "int4")
-    assert_product(tiled_linear(x, gpu.tensor(q), bias), x, q.dequantize().T, bias)
+    assert_product(gemm_linear(x, gpu.tensor(q), bias), x, q.dequantize().T, bias)
 
 
 def test_a_large_gpu_gets_tiles_that_fit_it(gpu_mode, monkeypatch):
@@ -242,7 +242,7 @@ PACKED = [
 def test_packed_weights(fmt, shape, axis):
     q = fl.quantize(normal(*shape), fmt, axis=axis)
     x, bias = normal(37, shape[1]), normal(shape[0])
-    assert_product(tiled_linear(x, gpu.tensor(q), bias), x, q.dequantize().T, bias)
+    assert_product(gemm_linear(x, gpu.tensor(q), bias), x, q.dequantize().T, bias)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((700, 300), None), ((3, 150_000), None), ((300, 700), 0)])
@@ -250,4 +250,4 @@ def test_packed_weights_past_the_binding_limit(small_bindings, shape, axis):
     q = fl.quantize(normal(*shape), "int8", axis=axis)
     x = normal(5, shape[1])
     assert math.prod(shape) > 3 * small_bindings.binding_limit
-    assert_product(tiled_linear(x, gpu.tensor(q)), x, q.dequantize().T)
+    assert_product(gemm_linear(x, gpu.tensor(q)), x, q.dequantize().T)

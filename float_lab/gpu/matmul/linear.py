@@ -16,7 +16,7 @@ from ...core.arrays import as_array
 from ...formats.ieee import fp32
 from .gemm_dispatch import multiply_into
 from .gemv import Strip
-from .gemv_dispatch import strip_linear
+from .gemv_dispatch import gemv
 from .heuristics import Choice, choose
 from .operands import PackedMatrix
 from ..ops.elementwise import apply
@@ -42,7 +42,7 @@ def packed_weight(w: Any) -> PackedTensor:
     whole = view if view.offset == 0 and view.is_contiguous and view.nbytes == view.buffer.nbytes else view.copy()
     return PackedTensor(Layout(view.shape, fp32), {"codes": whole.buffer})
 
-
+# %% ../../../nbs/gpu/matmul/11_linear.ipynb #60a8d241
 def linear(
     x: Any,  # `(..., K)`
     w: Any,  # `(N, K)`, in any format or scheme
@@ -65,7 +65,7 @@ def linear(
         return apply("x", {"x": 0.0 if bias is None else bias}, out=Tensor.empty((*batch, n)))
     kernel, rows = kernel or choose(w.layout, m), x if len(batch) == 1 else x.reshape(m, k)
     if isinstance(kernel, Strip):
-        out = strip_linear(rows, w, bias, kernel)
+        out = gemv(rows, w, bias, kernel)
     else:
         out = Tensor.empty((m, n))
         multiply_into(out, rows, PackedMatrix.transposed(w.layout, w.parts), bias, tiles=kernel)

@@ -6,7 +6,6 @@
 __all__ = ['sgemm']
 
 # %% ../../../nbs/gpu/matmul/12_sgemm.ipynb #11676c8c
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from ..tensors.strides import Shape
 from ..tensors.tensor import PackedTensor, Tensor, operand, still_packed, tensor
 
 # %% ../../../nbs/gpu/matmul/12_sgemm.ipynb #5802f163
-@lru_cache(1024)
 def _result_shapes(a: Shape, b: Shape, c: Shape) -> tuple[Shape, Shape]:
     "The shape of the result, and the same with the axes that vectors lack."
     if not a or not b:
@@ -35,17 +33,15 @@ def _result_shapes(a: Shape, b: Shape, c: Shape) -> tuple[Shape, Shape]:
         raise ValueError(f"c has shape {c}, which does not broadcast to the product's shape {shape}")
     return shape, (*batch, *(rows or (1,)), *(columns or (1,)))
 
-
+# %% ../../../nbs/gpu/matmul/12_sgemm.ipynb #28c84f8a
 def _factor(name: str, value: Any) -> float:
-    if type(value) is float and abs(value) < 3e38:
-        return value
     if np.shape(value) or np.iscomplexobj(value) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a real number, not {type(value).__name__}")
     if float(np.finfo(np.float32).max) < abs(float(value)) < np.inf:
         raise ValueError(f"{name} = {value} is too large for float32")
     return float(value)
 
-
+# %% ../../../nbs/gpu/matmul/12_sgemm.ipynb #2a487ff0
 def _packed_product(a: Tensor, b: Tensor, alpha: float) -> Tensor | None:
     "`a @ b` if one of them is a packed matrix, which `linear` reads as it is. Of two, the larger stays packed."
     left, right = (isinstance(still_packed(t), PackedTensor) and t.ndim == 2 for t in (a, b))
@@ -55,7 +51,7 @@ def _packed_product(a: Tensor, b: Tensor, alpha: float) -> Tensor | None:
         return linear(a, b.T)
     return None if not left else linear(b, a) if b.ndim == 1 else linear(b.mT, a).mT
 
-
+# %% ../../../nbs/gpu/matmul/12_sgemm.ipynb #50fecb49
 def sgemm(
     a: Any,  # shape (..., M, K) or (K,): an array, `Quantized` or `Tensor` with any strides
     b: Any,  # shape (..., K, N) or (K,)

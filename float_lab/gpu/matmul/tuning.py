@@ -37,7 +37,7 @@ def copies(w: PackedTensor) -> list[PackedTensor]:
     packed: Any = w.quantized() if count > 1 else None
     return [w, *(packed_weight(packed) for _ in range(count - 1))]
 
-
+# %% ../../../nbs/gpu/matmul/13_tuning.ipynb #83471b04
 def _raise_clocks() -> None:
     if not (target := device()).is_software:
         size, end = min(1 << 26, target.max_buffer), time.perf_counter() + 0.04
@@ -81,9 +81,9 @@ def _write(path: Path, results: dict[str, dict[Choice, float]]) -> None:
     with replacing(path, overwrite=True) as partial_file:
         partial_file.write_text(json.dumps({"float_lab_tuning": plain}))
 
-
+# %% ../../../nbs/gpu/matmul/13_tuning.ipynb #050de086
 def _usable(times: dict[Choice, float], w: PackedTensor) -> bool:
-    "A file from another release may name strips that no longer take this weight."
+    "A file from another release may name gemv sizes that no longer take this weight."
     return bool(times) and all(fits(kernel, w.layout, device()) for kernel in times if isinstance(kernel, Strip))
 
 
