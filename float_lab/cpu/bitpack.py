@@ -61,17 +61,17 @@ def pack_loop(codes: Any, bits: int, out: Any) -> None:
     lane, room, joined = _lane(bits), scratch(np.uint8, 4), scratch(np.uint8, 4)
     (bytes_, pairs, halves), width = _steps(lane, bits), 64 // lane * bits
     for first in range(0, codes.size, TILE):
-        run, target = codes[first : first + TILE], out[first * bits // 8 :]
+        tile, target = codes[first : first + TILE], out[first * bits // 8 :]
         lanes = target if bits == lane else room
         if lane == 8:
-            _put(run, np.uint8, 1, lanes)
+            _put(tile, np.uint8, 1, lanes)
         elif lane == 16:
-            _put(run, np.uint16, 2, lanes)
+            _put(tile, np.uint16, 2, lanes)
         else:
-            _put(run, np.uint32, 4, lanes)
+            _put(tile, np.uint32, 4, lanes)
         if bits == lane:
             continue
-        end = run.size * lane // 8
+        end = tile.size * lane // 8
         poke(room, end, uint64(0))
         for i in range(end // 8 + 1):
             word = peek(room, 8 * i, np.uint64)
@@ -86,21 +86,21 @@ def pack_loop(codes: Any, bits: int, out: Any) -> None:
                 word, filled = peek(room, 8 * i, np.uint64), i * width & 7
                 poke(joined, i * width >> 3, word << uint64(filled) | before >> uint64(width - filled))
                 before = word
-        for i in range((run.size * bits + 7) // 8):
+        for i in range((tile.size * bits + 7) // 8):
             target[i] = joined[i]
 
-
+# %% ../../nbs/cpu/04_bitpack.ipynb #0c194ed6
 @jit
 def unpack_loop(data: Any, bits: int, codes: Any) -> None:
     "Fill unsigned `codes` from the first bytes of `data`."
     lane, packed, room = _lane(bits), scratch(np.uint8, 4), scratch(np.uint8, 4)
     (bytes_, pairs, halves), width = _steps(lane, bits), 64 // lane * bits
     for first in range(0, codes.size, TILE):
-        run, lanes = codes[first : first + TILE], data[first * bits // 8 :]
+        tile, lanes = codes[first : first + TILE], data[first * bits // 8 :]
         if bits != lane:
-            for i in range((run.size * bits + 7) // 8):
+            for i in range((tile.size * bits + 7) // 8):
                 packed[i] = lanes[i]
-            words, lanes = (run.size * lane + 63) // 64, room
+            words, lanes = (tile.size * lane + 63) // 64, room
             if width == 32:
                 for i in range(words):
                     poke(room, 8 * i, uint64(peek(packed, 4 * i, np.uint32)))
@@ -115,13 +115,13 @@ def unpack_loop(data: Any, bits: int, codes: Any) -> None:
                 word = _open(_open(word, pairs), bytes_) if lane == 8 else _open(word, pairs) if lane == 16 else word
                 poke(room, 8 * i, word)
         if lane == 8:
-            _take(lanes, np.uint8, 1, run)
+            _take(lanes, np.uint8, 1, tile)
         elif lane == 16:
-            _take(lanes, np.uint16, 2, run)
+            _take(lanes, np.uint16, 2, tile)
         else:
-            _take(lanes, np.uint32, 4, run)
+            _take(lanes, np.uint32, 4, tile)
 
-# %% ../../nbs/cpu/04_bitpack.ipynb #6f4e87a3
+# %% ../../nbs/cpu/04_bitpack.ipynb #7e06ec9a
 _SPAN = 1 << 21
 
 
@@ -129,17 +129,14 @@ def pack(codes: Any, bits: int, out: np.ndarray | None = None) -> np.ndarray:
     "The low `bits` bits of each code, end to end, as uint8. Without `out`, whole-word codes are not copied."
     codes = np.ascontiguousarray(codes, unsigned_dtype(bits)).ravel()
     if out is None and bits == 8 * codes.itemsize:
-        return codes if bits == 8 else codes.view(np.uint8)
+        return codes.view(np.uint8)
     data = np.empty((codes.size * bits + 7) // 8, np.uint8) if out is None else out
     if 8 * data.size < codes.size * bits:
         raise ValueError(f"{codes.size:,} codes of {bits} bits do not fit in {data.size:,} bytes")
-    if codes.size <= _SPAN:
-        pack_loop(codes, bits, data)
-    else:
-        map_spans(lambda a, b: pack_loop(codes[a:b], bits, data[a * bits // 8 :]), codes.size, _SPAN)
+    map_spans(lambda a, b: pack_loop(codes[a:b], bits, data[a * bits // 8 :]), codes.size, _SPAN)
     return data
 
-
+# %% ../../nbs/cpu/04_bitpack.ipynb #df3a59ab
 def unpack(data: Any, bits: int, count: int, start: int = 0) -> np.ndarray:
     "`count` codes from code `start` on. `data` is a uint8 array, or anything whose slices are."
     dtype = unsigned_dtype(bits)
@@ -149,11 +146,8 @@ def unpack(data: Any, bits: int, count: int, start: int = 0) -> np.ndarray:
     if whole_words:
         return data.view(dtype)
     codes = np.empty(skipped + count, dtype)
-    if count <= _SPAN:
-        unpack_loop(data, bits, codes)
-    else:
-        map_spans(lambda a, b: unpack_loop(data[a * bits // 8 :], bits, codes[a:b]), codes.size, _SPAN)
-    return codes[skipped:] if skipped else codes
+    map_spans(lambda a, b: unpack_loop(data[a * bits // 8 :], bits, codes[a:b]), codes.size, _SPAN)
+    return codes[skipped:]
 
 
 def packed_range(data: Any, bits: int, start: int, stop: int) -> np.ndarray:

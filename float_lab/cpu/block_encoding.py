@@ -16,7 +16,7 @@ from .block_scales import CEIL, INTEGER, MINIMUM, TABLE, choose_scales, read_sca
 from .jit import TILE, inlined, jit, scratch
 from .rounding import GAVE_UP, NONZERO_OUT, OVERFLOW, round_loop
 
-# %% ../../nbs/cpu/10_block_encoding.ipynb #e4bf7830
+# %% ../../nbs/cpu/10_block_encoding.ipynb #21dea974
 @inlined
 def _factor(scale: Any, tensor_scale: Any, by_reciprocal: bool) -> Any:
     "What a block's values are divided by, or multiplied by. NaN where they become zeros."
@@ -35,7 +35,7 @@ def _to_elements(values: Any, factor: Any, zero: Any, minimum: Any, by_reciproca
         element = (value - minus) * by + plus if by_reciprocal else value / by
         out[i] = element if by == by else np.float32(0)
 
-
+# %% ../../nbs/cpu/10_block_encoding.ipynb #2a256970
 @jit
 def _to_integers(codes: Any, zero: Any, add_zero: bool, lowest: Any, bits: int) -> int:
     "Turn a sign at bit 15 and a magnitude into an integer's code. Flags any that differs from its zero point."
@@ -60,10 +60,10 @@ def _to_entries(elements: Any, s: Any, codes: Any) -> int:
         kept |= (elements[i] != 0) & (s.values[codes[i]] != 0)
     return NONZERO_OUT * kept
 
-# %% ../../nbs/cpu/10_block_encoding.ipynb #ba0f4de7
+# %% ../../nbs/cpu/10_block_encoding.ipynb #d47b0f6f
 @inlined
 def _out_of_reach(s: Any, low: Any, high: Any, scale: Any, offset: Any, tensor_scale: Any) -> int:
-    "OVERFLOW if a block has such a value. A scale that was flushed to zero counts as the smallest."
+    "OVERFLOW if a value is over twice as far out as its block reaches. A scale of zero counts as the smallest."
     far = False
     for b in range(low.size):
         shift = np.float64(offset[b]) if s.offset_lane else np.float64(s.middle)
@@ -72,7 +72,7 @@ def _out_of_reach(s: Any, low: Any, high: Any, scale: Any, offset: Any, tensor_s
         far |= max(abs(low[b] - origin), abs(high[b] - origin)) > 2 * reach + abs(origin) / 8
     return OVERFLOW * far
 
-# %% ../../nbs/cpu/10_block_encoding.ipynb #9fb26ade
+# %% ../../nbs/cpu/10_block_encoding.ipynb #ab28a108
 @jit
 def encode_blocks(
     fields: Any,  # the first eight are those of `decode_blocks`, and the three arrays of bytes are filled
@@ -122,11 +122,9 @@ def encode_blocks(
             elif bits:
                 pack_loop(lanes[:count], bits, part[(first - base) * bits // 8 :])
         read_scales(fields, codes[:count], offset_codes, block_factor, block_offset)
-        flags |= (
-            found & ~OVERFLOW | _out_of_reach(s, low[:count], high, block_factor, block_offset, times)
-            if given
-            else found
-        )
+        if given:
+            found = found & ~OVERFLOW | _out_of_reach(s, low[:count], high, block_factor, block_offset, times)
+        flags |= found
         for b in range(count):
             block_factor[b] = _factor(block_factor[b], times, by_reciprocal)
         spread(block_factor, edges[: count + 1], size, factor)

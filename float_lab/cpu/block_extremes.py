@@ -31,7 +31,7 @@ def block_edges(start: int, stop: int, row_length: int, block: int, edges: Any) 
     edges[count] = edge
     return row * per_row + j, count
 
-# %% ../../nbs/cpu/07_block_extremes.ipynb #d3e76b97
+# %% ../../nbs/cpu/07_block_extremes.ipynb #abb03965
 def _copies(builder: Any, x: Any, width: int) -> Any:
     vector = ir.VectorType(x.type, width)(ir.Undefined)
     for lane in range(width):
@@ -70,7 +70,7 @@ def _extremes_by(width: int) -> Any:
         lambda typing, values, begin, end, mask: (pair(values, types.intp, types.intp, types.int32), build)
     )
 
-
+# %% ../../nbs/cpu/07_block_extremes.ipynb #5b015b32
 _by_16, _by_4, _by_1 = map(_extremes_by, (16, 4, 1))
 
 
@@ -94,7 +94,7 @@ def block_extremes(values: Any, offset: int, edges: Any, signed: bool, low: Any,
         else:
             low[b] = high[b] = _extremes(values, begin, end, np.int32(0x7FFFFFFF))[1]
 
-
+# %% ../../nbs/cpu/07_block_extremes.ipynb #a4d844b3
 @jit
 def largest_finite(values: Any) -> float:
     "The largest magnitude among the finite float32 `values`."

@@ -23,8 +23,6 @@ from ..schemes.scheme import RULES, Scheme
 
 # %% ../../nbs/cpu/08_block_scales.ipynb #578386a2
 AMAX, FLOOR, CEIL, SYMMETRIC, ZERO_POINT, FLOAT_ZERO, MINIMUM = range(len(RULES))
-
-
 FLOAT, INTEGER, TABLE = range(3)  # how the loops decode and round an element
 
 
@@ -45,7 +43,7 @@ def _(element: Integer) -> dict[str, Any]:
 def _(element: Format) -> dict[str, Any]:
     return {"kind": FLOAT, "element_decoding": decoding_fields(element)}
 
-
+# %% ../../nbs/cpu/08_block_scales.ipynb #8b77d271
 def scheme_fields(scheme: Scheme) -> np.ndarray:
     "An array of one record, with what the loops need to know about `scheme`."
     return _scheme_fields(scheme, [*RULES].index(scheme.rule))
@@ -85,14 +83,14 @@ def _scheme_fields(scheme: Scheme, rule: int) -> np.ndarray:
     found = {name: np.array(own.get(name, x)).astype(kind) for group, kind in kinds for name, x in group.items()}
     return np.array([(*found.values(),)], np.dtype([(name, x.dtype, x.shape) for name, x in found.items()], align=True))
 
-# %% ../../nbs/cpu/08_block_scales.ipynb #8b77d271
+# %% ../../nbs/cpu/08_block_scales.ipynb #fb2de620
 @jit
 def tensor_scale_for(fields: Any, peak: float) -> Any:
     "The float32 that brings the scale of the largest block to the top of the scale's format."
     scale = np.float32(peak) / (fields[0].top * fields[0].top_scale)
     return scale if 0 < scale < np.inf else np.float32(1)
 
-
+# %% ../../nbs/cpu/08_block_scales.ipynb #36b28b01
 @inlined
 def _power_of_two(peak: Any, emax: int, ceiling: int) -> Any:
     "A peak whose mantissa is over `ceiling` takes the next power."
@@ -100,7 +98,7 @@ def _power_of_two(peak: Any, emax: int, ceiling: int) -> Any:
     exponent: Any = np.int32(min((bits >> 23) - emax + (bits & 0x7FFFFF > ceiling), 255))
     return pun(np.int32(exponent << 23 if exponent > 0 else 0x400000 >> min(-exponent, 31)))
 
-
+# %% ../../nbs/cpu/08_block_scales.ipynb #8b2a338d
 @inlined
 def _wanted(rule: int, low: Any, high: Any, tensor_scale: Any, numbers: Any) -> Any:
     "A block's scale before it is rounded."
@@ -116,7 +114,7 @@ def _wanted(rule: int, low: Any, high: Any, tensor_scale: Any, numbers: Any) -> 
         return (high - low) / top
     return ((high if high > 0 else zero) + (-low if low < 0 else zero)) / top
 
-
+# %% ../../nbs/cpu/08_block_scales.ipynb #0ae4d73d
 @inlined
 def _peak_bits(low: Any, high: Any) -> Any:
     return max(np.int32(pun(low) & 0x7FFFFFFF), np.int32(pun(high) & 0x7FFFFFFF))
@@ -155,7 +153,7 @@ def choose_scales(fields: Any, low: Any, high: Any, tensor_scale: Any, scales: A
         scales[b] = scales[b] if _peak_bits(low[b], high[b]) < _INFINITY else nan_code
     return flags | NONZERO_IN * (largest_kept > 0) | NEAR_LIMIT * (largest_kept > _TWO_TO_126)
 
-
+# %% ../../nbs/cpu/08_block_scales.ipynb #71f6c153
 @jit
 def read_scales(fields: Any, scales: Any, offsets: Any, scale: Any, offset: Any) -> None:
     "What the codes of scales and offsets stand for, as float32."

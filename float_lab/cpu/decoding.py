@@ -16,7 +16,7 @@ from ..core.element import Element
 from ..core.format import Format
 from .jit import TILE, anatomy, inlined, jit, normalised, pun, shift_left, shift_right
 
-# %% ../../nbs/cpu/02_decoding.ipynb #006d0779
+# %% ../../nbs/cpu/02_decoding.ipynb #f8dfebea
 @inlined
 def _decode(codes: Any, out: Any, fields: Any, special: Any) -> Any:
     numbers = to_fixed_tuple(fields, 14)
@@ -46,24 +46,24 @@ def _decode(codes: Any, out: Any, fields: Any, special: Any) -> Any:
         out[i] = pun(word(bits | shift_left(word(code & sign_mask), sign_shift)))
     return seen, top <= max_code
 
-
+# %% ../../nbs/cpu/02_decoding.ipynb #61ac7c50
 @jit
 def decode_loop(codes: Any, out: Any, fields: Any) -> int:
     "Fill `out` with the values of `codes`. Returns every bit that is set in any of them."
     seen, ordinary = 0, fields[0] != 0
     for first in range(0, codes.size, TILE):
-        run, target = codes[first : first + TILE], out[first:]
+        tile, target = codes[first : first + TILE], out[first:]
         if ordinary:
-            bits, ordinary = _decode(run, target, fields, None)
+            bits, ordinary = _decode(tile, target, fields, None)
         if not ordinary:
-            bits, _ = _decode(run, target, fields, True)
+            bits, _ = _decode(tile, target, fields, True)
         seen |= bits
     return seen
 
-
+# %% ../../nbs/cpu/02_decoding.ipynb #6578ab69
 @lru_cache(maxsize=256)
 def decoding_fields(f: Format) -> np.ndarray:
-    "What the loop needs to know about `f`, in the order in which it unpacks them."
+    "The numbers that describe `f` to `decode_loop`, in the order in which it unpacks them."
     floats = np.finfo(f.value_dtype)
     rebias = floats.maxexp - 1 - f.bias
     as_is = f.subnormals and rebias == 0  # its subnormals are the float's own, as in bf16
@@ -77,7 +77,7 @@ def decoding_fields(f: Format) -> np.ndarray:
     specials = [never if as_is else 1, f.max_code, inf_code, lone_nan, payload, quiet]
     return np.array([ordinary, *layout, *specials]).astype(f"i{f.value_dtype.itemsize}")
 
-
+# %% ../../nbs/cpu/02_decoding.ipynb #5dd2e513
 def decode_codes(codes: np.ndarray, f: Format, out: np.ndarray | None = None) -> np.ndarray:
     "The values of a flat array of `f.code_dtype`, on this thread. `out` has the type `f.value_dtype`."
     out = np.empty(codes.size, f.value_dtype) if out is None else out

@@ -17,27 +17,23 @@ from ..formats.names import dtype_format
 
 # %% ../../nbs/cpu/05_inputs.ipynb #f55f9d25
 Read = Callable[[int, int], np.ndarray]  # from a start and a stop in stored order to float32 or float64 values
-_READY = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def widen(flat: np.ndarray) -> np.ndarray:
     "A flat, native array of real numbers as float32 or float64, in a way that changes no later rounding."
-    if flat.dtype in _READY:
+    if flat.dtype in (np.float32, np.float64):
         return flat
     if f := dtype_format(flat.dtype):
         return decode_codes(flat.view(f.code_dtype), f)
     return flat.astype(np.float32) if flat.itemsize <= 2 else to_odd_float64(flat)
 
-
+# %% ../../nbs/cpu/05_inputs.ipynb #785426df
 def reader(x: np.ndarray, axis: int | None = None) -> Read:
     "Ranges of `x` in C order, once `axis` has been moved last."
-    if axis is None and x.dtype in _READY and x.flags.c_contiguous:
-        flat = x.ravel()
-        return lambda start, stop: flat[start:stop]
-    return _Copying(x if axis is None else np.moveaxis(x, axis, -1))
+    return _ArrayReader(x if axis is None else np.moveaxis(x, axis, -1))
 
 
-class _Copying:
+class _ArrayReader:
     def __init__(self, x: np.ndarray):
         self.x = x
 
@@ -45,19 +41,18 @@ class _Copying:
         return widen(flat_range(self.x, start, stop))
 
     def least_span(self) -> int:
-        "Neighbours in memory may lie far apart in C order. A span should use whole cache lines of them."
+        "The length of a span that uses whole cache lines of the array."
         x = self.x
         axes = [axis for axis in range(x.ndim) if x.shape[axis] > 1 and x.strides[axis]]
         nearest = min(axes, key=lambda axis: abs(x.strides[axis]), default=x.ndim)
         return min(32 * math.prod(x.shape[nearest + 1 :]), 1 << 22)
 
-
+# %% ../../nbs/cpu/05_inputs.ipynb #0e1a3a06
 LEAST_SPAN = 1 << 17
 
 
 def span_for(size: int, read: Read | None = None) -> int:
     "How many values a thread takes at a time: enough to hide Python's overhead, few enough to stay in the cache."
-    # Sums of errors are taken span by span, so the thread count must have no say here.
     if size <= 1 << 20:
         return LEAST_SPAN
-    return max(min(1 << 19, size >> 15 << 12), read.least_span() if isinstance(read, _Copying) else 0)
+    return max(min(1 << 19, size >> 15 << 12), read.least_span() if isinstance(read, _ArrayReader) else 0)

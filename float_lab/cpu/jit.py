@@ -26,9 +26,8 @@ import float_lab
 @cache
 def _checksum(folder: str) -> int:
     top = Path(*float_lab.__path__)
-    return zlib.crc32(
-        b"".join(path.read_bytes() for path in sorted({*top.glob("cpu/*.py"), *top.glob(f"{folder}/**/*.py")}))
-    )
+    sources = {*top.glob("cpu/*.py"), *top.glob(f"{folder}/**/*.py")}
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(sources)))
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
@@ -37,20 +36,14 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
     in_package = package == "float_lab"  # a notebook cell has no file to cache beside
     if in_package:
         function.__qualname__ += f"_{_checksum(path[0]):08x}"
-    return numba.njit(
-        nogil=True,
-        cache=in_package,
-        error_model="numpy",
-        no_cfunc_wrapper=True,
-        **options,
-    )(function)
+    return numba.njit(nogil=True, cache=in_package, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
 
-# %% ../../nbs/cpu/01_jit.ipynb #bd761bc1
+
 def inlined(function: Callable[..., Any]) -> Any:
     "Compile `function` into each loop that calls it, so that the loop can be vectorised."
     return jit(function, forceinline=True)
 
-
+# %% ../../nbs/cpu/01_jit.ipynb #bd761bc1
 def _shift(instruction: str) -> Any:
     def define(typing: Any, word: Any, by: Any) -> Any:
         return word(word, word), lambda context, builder, signature, args: getattr(builder, instruction)(*args)
@@ -61,7 +54,7 @@ def _shift(instruction: str) -> Any:
 # Each takes a word and a count from 0 to its width less one. `shift_right` brings in zeros.
 shift_left, shift_right = _shift("shl"), _shift("lshr")
 
-
+# %% ../../nbs/cpu/01_jit.ipynb #fc55edc5
 @intrinsic
 def pun(typing: Any, x: Any) -> Any:
     "The float with the bits of an int, or the int with the bits of a float."
@@ -108,7 +101,7 @@ def scratch(typing: Any, kind: Any, tiles: Any) -> Any:
 
     return result(kind, tiles), build
 
-
+# %% ../../nbs/cpu/01_jit.ipynb #613559d0
 def address(context: Any, builder: Any, kind: Any, array: Any, at: Any, pointee: Any) -> Any:
     "For writing intrinsics: a pointer to a `pointee` that begins at `array[at]`."
     first = context.make_array(kind)(context, builder, array).data
@@ -129,7 +122,7 @@ def peek(typing: Any, data: Any, at: Any, kind: Any) -> Any:
 
 @intrinsic
 def poke(typing: Any, data: Any, at: Any, word: Any) -> Any:
-    "Write `word` likewise."
+    "Write `word` to `data`, beginning at any byte. Nothing checks the bounds."
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], address(context, builder, data, args[0], args[1], args[2].type), align=1)

@@ -4,11 +4,10 @@
 
 # %% auto #0
 __all__ = ['ROUNDINGS', 'OVERFLOW', 'INFINITE', 'NOT_A_NUMBER', 'NO_CODE', 'NONZERO_IN', 'NONZERO_OUT', 'Seed', 'GAVE_UP',
-           'fixed_seed', 'seed_key', 'RoundingFields', 'round_loop', 'Rounder', 'rounding_fields']
+           'fixed_seed', 'seed_key', 'RoundingFields', 'round_loop', 'rounding_fields', 'Rounder']
 
 # %% ../../nbs/cpu/03_rounding.ipynb #7b04b889
 import secrets
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from .jit import PREFETCH_STEP, anatomy, inlined, jit, normalised, prefetch, pun
 # %% ../../nbs/cpu/03_rounding.ipynb #903893c9
 ROUNDINGS = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic")
 
-# What a run of values held, as bits of one integer.
+# The flags: what the loop met among its values, as bits of one integer.
 OVERFLOW = 1  # a finite value that rounds past `max`
 INFINITE = 2
 NOT_A_NUMBER = 4
@@ -42,7 +41,7 @@ def _noise(index: Any, key: Any) -> Any:
     inner = _mix(np.uint32(np.uint32(index) ^ np.uint32(key[0])))
     return _mix(np.uint32(inner + np.uint32(key[1]) + np.uint32(index >> 32) * 0x9E3779B9))
 
-
+# %% ../../nbs/cpu/03_rounding.ipynb #c582733e
 Seed = int | np.random.Generator | None
 
 
@@ -63,7 +62,7 @@ def seed_key(seed: Seed) -> tuple[int, int]:
     x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
     return divmod(x ^ x >> 31, 2**32)
 
-# %% ../../nbs/cpu/03_rounding.ipynb #c582733e
+# %% ../../nbs/cpu/03_rounding.ipynb #271ef1ca
 class RoundingFields(NamedTuple):
     "A format and a mode, as the numbers that the CPU's loop and the GPU's shader both work from."
 
@@ -83,7 +82,7 @@ class RoundingFields(NamedTuple):
     limit_minus: int  # the same for a negative one
     odd_step: int  # taken off the limit if the code is odd
 
-
+# %% ../../nbs/cpu/03_rounding.ipynb #e2a3bdf2
 GAVE_UP = -1
 
 
@@ -150,36 +149,9 @@ def round_loop(values: Any, codes: Any, fields: Any, key: Any, start: int, speci
             return GAVE_UP
     return flags | NONZERO_IN * (peak > 0) | NONZERO_OUT * (top > 0) | OVERFLOW * (top > max_code)
 
-# %% ../../nbs/cpu/03_rounding.ipynb #271ef1ca
-class Rounder:
-    "A format with a way of rounding to it."
-
-    def __init__(self, f: Format, rounding: str = "nearest_even", saturate: bool = False, seed: Seed = None):
-        self.format, self.saturate = f, bool(saturate)
-        self.rounding, self.fields, self.special = _plan(f, rounding, self.saturate)
-        self.key = seed_key(seed) if self.rounding == "stochastic" else None
-
-    def __call__(self, values: np.ndarray, codes: np.ndarray, start: int = 0) -> int:
-        "Round flat float32 or float64 `values`, the first of which has index `start`, into `codes`. Returns flags."
-        if not self.format.fits_float32:
-            with np.errstate(invalid="ignore"):  # a signalling NaN is as good as any
-                values = values.astype(np.float64, copy=False)
-        fields = self.fields[values.itemsize]
-        if not self.special and (flags := round_loop(values, codes, fields, self.key, start, None, values)) != GAVE_UP:
-            return flags
-        return round_loop(values, codes, fields, self.key, start, True, values)
-
-
-@lru_cache(maxsize=256)
-def _plan(f: Format, typed: str, saturate: bool) -> tuple[str, dict[int, np.ndarray], bool]:
-    rounding = choice("rounding", typed, ROUNDINGS)
-    fields = {size: np.array(rounding_fields(f, rounding, saturate, size)).astype(f"i{size}") for size in (4, 8)}
-    usual = f.signed and f.subnormals and f.emin >= np.finfo(f.value_dtype).minexp
-    return rounding, fields, not usual
-
-
+# %% ../../nbs/cpu/03_rounding.ipynb #da52b8f8
 def rounding_fields(f: Format, rounding: str, saturate: bool, itemsize: int = 4) -> RoundingFields:
-    "What the loop needs to know to round floats of `itemsize` bytes."
+    "The numbers with which `round_loop` rounds floats of `itemsize` bytes to `f`."
     half = 1 << (8 * itemsize - 2)
     never = 2 * half - 1
     limit_plus, limit_minus, odd_step = {
@@ -212,3 +184,23 @@ def rounding_fields(f: Format, rounding: str, saturate: bool, itemsize: int = 4)
         limit_minus=limit_minus,
         odd_step=odd_step,
     )
+
+# %% ../../nbs/cpu/03_rounding.ipynb #c185774a
+class Rounder:
+    "A format with a way of rounding to it."
+
+    def __init__(self, f: Format, rounding: str = "nearest_even", saturate: bool = False, seed: Seed = None):
+        self.format, self.saturate, self.rounding = f, bool(saturate), choice("rounding", rounding, ROUNDINGS)
+        self.fields = {n: np.array(rounding_fields(f, self.rounding, self.saturate, n)).astype(f"i{n}") for n in (4, 8)}
+        self.special = not (f.signed and f.subnormals and f.emin >= np.finfo(f.value_dtype).minexp)
+        self.key = seed_key(seed) if self.rounding == "stochastic" else None
+
+    def __call__(self, values: np.ndarray, codes: np.ndarray, start: int = 0) -> int:
+        "Round flat float32 or float64 `values`, the first of which has index `start`, into `codes`. Returns flags."
+        if not self.format.fits_float32:
+            with np.errstate(invalid="ignore"):  # a signalling NaN is as good as any
+                values = values.astype(np.float64, copy=False)
+        fields = self.fields[values.itemsize]
+        if not self.special and (flags := round_loop(values, codes, fields, self.key, start, None, values)) != GAVE_UP:
+            return flags
+        return round_loop(values, codes, fields, self.key, start, True, values)
