@@ -40,7 +40,7 @@ def parts_of(fmt: Format | Scheme) -> Mapping[str, Part]:
         parts["tensor_scale"] = Part(fp32, "tensor")
     return parts
 
-
+# %% ../../nbs/schemes/07_layout.ipynb #15ddc8e5
 def stored_spec(fmt: Format | Scheme) -> str:
     "The name that says what the bits mean, and nothing of how they were chosen."
     return fmt.stored_spec if isinstance(fmt, Scheme) else fmt.spec
@@ -50,7 +50,7 @@ def element_of(fmt: Format | Scheme) -> Element:
     "The type of the codes of a format or scheme."
     return fmt.element if isinstance(fmt, Scheme) else fmt
 
-# %% ../../nbs/schemes/07_layout.ipynb #15ddc8e5
+# %% ../../nbs/schemes/07_layout.ipynb #0f8fca16
 @dataclass(frozen=True)
 class Layout:
     "The shape, format and block arrangement of a packed tensor. `Layout.of` chooses one."
@@ -103,7 +103,7 @@ class Layout:
 
     def shaped(self, flat: np.ndarray) -> np.ndarray:
         "A view in `shape` of an array in stored order."
-        stored = flat if flat.shape == self.stored_shape else flat.reshape(self.stored_shape)
+        stored = flat.reshape(self.stored_shape)
         return stored if self.axis is None else np.moveaxis(stored, -1, self.axis)
 
     @cached_property
@@ -139,7 +139,7 @@ class Layout:
 
     def blocks_in(self, start: int, stop: int) -> tuple[int, int]:
         "The range of blocks that a range of values touches."
-        if stop - start == self.size:
+        if stop - start == self.size:  # which holds for an empty tensor too
             return 0, self.rows * self.blocks_per_row
         return self.block_of(start), self.block_of(stop - 1) + 1
 
@@ -161,13 +161,9 @@ class Layout:
     def fields_in(self, name: str, start: int, stop: int) -> range:
         "The fields of a part that a range of values needs."
         per = self.parts[name].per
-        return (
-            range(start, stop)
-            if per == "value"
-            else range(*self.blocks_in(start, stop))
-            if per == "block"
-            else range(1)
-        )
+        if per == "block":
+            return range(*self.blocks_in(start, stop))
+        return range(start, stop) if per == "value" else range(1)
 
     @cached_property
     def fields(self) -> dict[str, tuple[int, int]]:

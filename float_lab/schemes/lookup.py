@@ -34,7 +34,7 @@ def list_formats() -> list[Format | Scheme]:
     "Every named format, then every named scheme."
     return [*FORMATS.values(), *SCHEMES.values()]
 
-
+# %% ../../nbs/schemes/06_lookup.ipynb #787d08f0
 @lru_cache(maxsize=512)
 def _by_name(typed: str) -> Format | Scheme:
     name = name_of(typed)

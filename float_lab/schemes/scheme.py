@@ -37,7 +37,7 @@ RULES = {
     "minimum": Rule("minimum", "the range spans the codes, counted from the minimum"),
 }
 
-# %% ../../nbs/schemes/01_scheme.ipynb #7d814931
+# %% ../../nbs/schemes/01_scheme.ipynb #8cdfaf5d
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Scheme:
     "Elements that share a scale in blocks. Schemes whose bits mean the same are equal, whatever their rules and names."
@@ -111,7 +111,9 @@ class Scheme:
         return self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Scheme) and self.stored_spec == other.stored_spec
+        if not isinstance(other, Scheme) or self.stored_spec != other.stored_spec:
+            return False
+        return bool(self.element.grid) or np.array_equal(self.element.values, other.element.values)
 
     def __hash__(self) -> int:
         return hash(self.stored_spec)
