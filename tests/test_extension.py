@@ -82,6 +82,8 @@ def test_a_calibrated_tensor_scale():
         ("q4_0", dict(offsets=np.ones((3, 2))), "has no offsets"),
         ("int4_asym", dict(scales=np.ones((3, 2))), "also needs offsets="),
         ("int4_asym", dict(scales=np.ones((3, 2)), offsets=np.full((3, 2), 16)), "no value of uint4"),
+        ("int4_asym", dict(scales=np.ones((3, 2)), offsets=np.full((3, 2), 16, np.uint8)), "not a code of uint4"),
+        ("mxfp4", dict(scales=np.full((3, 2), 255, np.uint8)), "no value of e8m0"),
         ("nvfp4", dict(tensor_scale=0), "positive"),
         ("bf16", dict(scales=1), "has no scales"),
     ],
@@ -89,6 +91,16 @@ def test_a_calibrated_tensor_scale():
 def test_scales_that_cannot_be_right_are_refused(fmt, given, cause):
     with pytest.raises(ValueError, match=cause):
         fl.quantize(normal((3, 64)), fmt, **given)
+
+
+def test_a_byte_that_is_no_code_is_refused():
+    with pytest.raises(ValueError, match="200 is not a code"):
+        fl.Quantized.from_parts("int4_row", (1, 3), np.uint8([[1, 200, 3]]), [1.0])
+
+
+def test_scales_may_be_bytes():
+    q = fl.quantize(x := normal((3, 64)), "mxfp4")
+    assert same_bits(fl.quantize(x, "mxfp4", scales=q.parts["scales"].tobytes()), q)
 
 
 def test_given_scales_never_hide_a_nan():
@@ -142,6 +154,15 @@ def test_an_element_that_is_only_a_table_works_everywhere(tmp_path, bits):
         assert np.allclose(gpu.linear(x[:rows], packed).numpy(), x[:rows] @ expected.T, atol=1e-4)
     with pytest.raises(ValueError, match="only to nearest"):
         fl.quantize(w, scheme, "up")
+
+
+def test_two_tables_of_one_name_are_not_confused():
+    for values in ([-1, 0, 0.5, 1], [-1, -0.25, 0.75, 1]):
+
+        class Table(fl.Element):
+            bits, spec, value_of = 2, "table", staticmethod(values.__getitem__)
+
+        assert fl.quantize(values, fl.Scheme(Table())).dequantize().tolist() == values
 
 
 def test_an_element_that_no_reader_would_know_is_not_saved(tmp_path):

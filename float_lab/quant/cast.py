@@ -37,7 +37,7 @@ def encode(
     map_spans(lambda a, b: encoder.encode(read(a, b), a, codes[a:b]), x.size, span_for(x.size, read))
     return encoder.layout.shaped(codes)
 
-
+# %% ../../nbs/quant/08_cast.ipynb #6cc15742
 def decode(
     codes: Any,  # integers
     fmt: Any,  # a plain format, or its name
@@ -51,14 +51,14 @@ def decode(
     map_spans(lambda a, b: decode_codes(flat_range(codes, a, b), f, out[a:b]), out.size, span_for(out.size))
     return out.reshape(codes.shape)
 
-
+# %% ../../nbs/quant/08_cast.ipynb #4b514070
 def round_to(
     x: Any,  # real numbers: an array of any type, order and strides, a list or a torch tensor
     fmt: Any,  # a format or a scaled scheme, or its name
     rounding: str | None = None,  # as for `quantize`
     saturate: bool = False,  # give the largest finite value for overflow and infinity
     seed: Seed = None,  # for stochastic rounding: a number, or a NumPy `Generator`, which advances
-    axis: int | None = None,  # for a scheme, the axis that blocks run along
+    axis: int | None = None,  # for a scheme, the axis that blocks lie along
 ) -> np.ndarray:
     """The value of the format that each value rounds to: float64 for float64 input, otherwise as `decode` gives it.
 
@@ -82,7 +82,6 @@ def round_to(
     map_spans(work, x.size, span_for(x.size, read))
     return layout.shaped(out)
 
-
+# %% ../../nbs/quant/08_cast.ipynb #20caeef6
 def _walk_transposed(x: np.ndarray, f: Format, rounding: str) -> bool:
-    # Random numbers, and the place that an error names, follow C order.
     return x.ndim > 1 and x.flags.fnc and rounding != "stochastic" and (f.nan_code is not None or not np.isnan(x.min()))

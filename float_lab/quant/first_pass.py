@@ -43,7 +43,7 @@ def needs_extremes(layout: Layout) -> bool:
     "Whether quantising to `layout` takes two passes over the values."
     return isinstance(layout.format, Scheme) and (layout.format.tensor_scale or layout.block > LONG_BLOCK)
 
-
+# %% ../../nbs/quant/03_first_pass.ipynb #7bb5534c
 NO_BLOCKS: np.ndarray = np.empty((2, 0), np.float32)
 
 
@@ -54,9 +54,8 @@ class Extremes:
         self.layout, self.peak, self.seen = layout, 0.0, 0
         self.blocks = NO_BLOCKS  # a row of the lowest values, and one of the highest
         if layout.block > LONG_BLOCK:
-            self.blocks = np.array([[np.inf], [-np.inf]], np.float32).repeat(
-                layout.rows * layout.blocks_per_row, axis=1
-            )
+            count = layout.rows * layout.blocks_per_row
+            self.blocks = np.array([[np.inf], [-np.inf]], np.float32).repeat(count, axis=1)
 
     def push(self, values: Any) -> "Extremes":
         "Take the next values, in stored order."
@@ -88,7 +87,7 @@ class Extremes:
                 low[:], high[:] = np.minimum(low, found[0]), np.maximum(high, found[1])
         return self
 
-
+# %% ../../nbs/quant/03_first_pass.ipynb #c5a9438b
 def first_pass(layout: Layout, read: Read) -> Extremes | None:
     "The extremes of a whole tensor, if `layout` needs them."
     return Extremes(layout).scan(read, layout.size) if needs_extremes(layout) else None

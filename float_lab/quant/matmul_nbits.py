@@ -13,7 +13,6 @@ import numpy as np
 from ..core.arguments import whole_number
 from ..core.arrays import as_array
 from ..cpu.bitpack import pack, unpack
-from ..cpu.block_decoding import decode_range
 from ..formats.ieee import fp16
 from ..formats.integer import Integer
 from .quantized import Quantized
@@ -34,7 +33,7 @@ def _resize_rows(data: np.ndarray, bits: int, rows: int, old: int, new: int) -> 
 def _whole_bytes(fields: int, bits: int) -> int:
     return -(-fields * bits // 8)
 
-
+# %% ../../nbs/quant/10_matmul_nbits.ipynb #677f4552
 def _row_shape(k: int, bits: Any, block_size: Any) -> tuple[int, int]:
     "The blocks in a row of `b`, and the bytes in a block."
     if bits not in (2, 4, 8):
@@ -64,7 +63,7 @@ def _floats(name: str, values: Any) -> np.ndarray:
         raise TypeError(f"{name} must be float32, float16 or bfloat16, not {array.dtype}")
     return array if array.dtype.name in ("float16", "bfloat16") else array.astype(np.float32, copy=False)
 
-
+# %% ../../nbs/quant/10_matmul_nbits.ipynb #ada799f3
 def from_operands(
     b: Any,  # uint8 `[N, blocks, block_size * bits / 8]`
     scales: Any,  # `[N, blocks]`
@@ -121,14 +120,12 @@ def to_operands(q: Quantized) -> dict[str, Any]:
             "quantize an (N, K) array with axis=-1"
         )
     n, k = q.shape
-
-    def floats(part: str) -> np.ndarray:
-        values = decode_range(Layout((n, blocks), scheme.scale), {"codes": q.parts[part]}, 0, n * blocks)
-        return values.astype(np.float16 if scheme.scale == fp16 else np.float32).reshape(n, blocks)
-
-    zero_points = floats("offsets") if scheme.decoding == "float_zero" else None
+    floats = np.float16 if scheme.scale == fp16 else np.float32
+    zero_points = np.asarray(q.offsets, floats) if scheme.decoding == "float_zero" else None
     if scheme.decoding == "zero_point":
         row_bytes = _whole_bytes(blocks, bits)
         zero_points = _resize_rows(q.parts["offsets"], bits, n, blocks, row_bytes * 8 // bits).reshape(n, row_bytes)
     b = _resize_rows(q.parts["codes"], bits, n, k, blocks * block_size).reshape(n, blocks, block_bytes)
-    return dict(b=b, scales=floats("scales"), zero_points=zero_points, K=k, bits=bits, block_size=block_size)
+    return dict(
+        b=b, scales=np.asarray(q.scales, floats), zero_points=zero_points, K=k, bits=bits, block_size=block_size
+    )

@@ -41,7 +41,7 @@ def _error_loop(original: Any, rounded: Any, centre: float, special: Any) -> Any
         flushed += (size > 0) & (y == 0)
     return total, squares, noise, original.size - left_out, pun(peak), pun(worst), overflowed, flushed
 
-
+# %% ../../nbs/quant/02_metrics.ipynb #9082336d
 def _first_finite(values: np.ndarray) -> float:
     "Sums are taken about this value, so that a small spread about a large mean does not cancel."
     if values.size and math.isfinite(first := float(values[0])):
@@ -54,7 +54,7 @@ def overflow_limit(f: Format) -> float:
     "Half a step past `f.max`. A larger magnitude counts as overflowed."
     return f.max + 2.0 ** (max(f.emax, f.emin) - f.mantissa_bits - 1)
 
-
+# %% ../../nbs/quant/02_metrics.ipynb #9e887379
 @dataclass
 class ErrorStats:
     "The error of rounding some values. Add to it with `add`, or sum several with `+`."

@@ -17,11 +17,11 @@ from ..core.format import Format
 from ..core.indexing import Sliceable, split_index
 from ..cpu.bitpack import pack, unpack
 from ..cpu.block_decoding import decode_range
-from ..cpu.decoding import check_codes, decode_codes
+from ..cpu.decoding import check_codes
 from ..display.html import card_html
 from ..display.text import number_text, size_text
 from ..formats.names import dtype_format, format_dtype
-from .given_parts import as_codes, given_parts
+from .given_parts import as_codes, given_parts, values_of
 from ..schemes.layout import Layout
 from ..schemes.lookup import get_format
 from ..schemes.scheme import Scheme
@@ -52,7 +52,7 @@ class Quantized:
         scales: Any = None,  # for each block, in the order of the property `scales`: numbers, or codes as uint8
         offsets: Any = None,  # each block's zero point or minimum, if the scheme has them
         tensor_scale: Any = None,
-        axis: int | None = None,  # the axis that blocks run along, as for `quantize`
+        axis: int | None = None,  # the axis that blocks lie along, as for `quantize`
     ) -> "Quantized":
         "A tensor that was quantised elsewhere. Nothing is rounded: a number that its part cannot hold is an error."
         layout = Layout.of(as_shape(shape), get_format(fmt), axis)
@@ -169,9 +169,7 @@ class Quantized:
     def _numbers(self, part: str) -> np.ndarray | None:
         if part not in self.parts:
             return None
-        kind, codes = self.layout.parts[part].type, self._unpacked(part)
-        numbers = decode_codes(codes, kind) if isinstance(kind, Format) else kind.values[codes]
-        return numbers.reshape(self.layout.part_shape(part))
+        return values_of(self._unpacked(part), self.layout.parts[part].type).reshape(self.layout.part_shape(part))
 
     def _unpacked(self, part: str) -> np.ndarray:
         count, bits = self.layout.fields[part]
@@ -207,7 +205,7 @@ class Quantized:
             lines["parts"] = ", ".join(f"{part} {size_text(n)}" for part, n in layout.part_nbytes.items())
         return card_html(f"Quantized {self.format.name}", lines)
 
-# %% ../../nbs/quant/06_quantized.ipynb #16cc5280
+# %% ../../nbs/quant/06_quantized.ipynb #5e82f153
 class _Values(Sliceable):
     "The values of a packed tensor in stored order, decoded as they are asked for."
 
@@ -217,7 +215,7 @@ class _Values(Sliceable):
     def read(self, start: int, stop: int) -> np.ndarray:
         return decode_range(self.packed.layout, self.packed.parts, start, stop)
 
-
+# %% ../../nbs/quant/06_quantized.ipynb #2dafe291
 def plain_format(named: Any) -> Format:
     "`get_format`, where a scaled scheme will not do."
     f = get_format(named)

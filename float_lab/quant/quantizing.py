@@ -15,7 +15,7 @@ from ..cpu.bitpack import pack
 from ..cpu.inputs import Read, reader
 from ..cpu.rounding import Seed
 from ..formats.names import dtype_format
-from .encoder import Encoder, encoder_for
+from .encoder import Encoder, encode_range, encoder_for, narrow_parts
 from .first_pass import first_pass
 from .given_parts import given_parts
 from .quantized import Quantized
@@ -24,14 +24,14 @@ from ..schemes.layout import Layout
 from ..schemes.lookup import get_format
 from ..schemes.scheme import Scheme
 
-# %% ../../nbs/quant/07_quantizing.ipynb #76e18197
+# %% ../../nbs/quant/07_quantizing.ipynb #dfdf81c8
 def quantize(
     x: Any,  # real numbers: an array of any type, order and strides, a list or a torch tensor
     fmt: Any,  # a format or a scaled scheme, or its name
     rounding: str | None = None,  # by default nearest_even; for integer blocks, ONNX Runtime's nearest_away
     saturate: bool = False,  # clamp what is out of range, instead of raising
     seed: Seed = None,  # for stochastic rounding: a number, or a NumPy `Generator`, which advances
-    axis: int | None = None,  # the axis that blocks run along; by default the last, or the last few if it is short
+    axis: int | None = None,  # the axis that blocks lie along; by default the last, or the last few if it is short
     *,
     scales: Any = None,  # scales to use in place of the scheme's rule, as `Quantized.scales` gives them
     offsets: Any = None,  # with `scales`, each block's zero point or minimum, if the scheme has them
@@ -46,14 +46,12 @@ def quantize(
         raise ValueError(f"tensor_scale must be a positive float32, not {tensor_scale}")
     read = reader(x, layout.axis)
     encoder = encoder_for(layout, rounding, saturate, seed, True, first_pass(layout, read), given)
-    flags, parts = encoder.packed(read, 0, layout.size)
+    flags, parts = encode_range(encoder, read, 0, layout.size)
     check_flush(flags, layout.format)
-    for name, (_, bits) in layout.fields.items():
-        if layout.parts[name].per == "block" and bits < 8:
-            parts[name] = pack(parts[name], bits)
+    parts |= {name: pack(parts[name], bits) for name, bits in narrow_parts(layout).items()}
     return Quantized(layout, parts | encoder.last_parts)
 
-
+# %% ../../nbs/quant/07_quantizing.ipynb #7a609151
 def layout_for(shape: tuple[int, ...], dtype: np.dtype, fmt: Any, axis: int | None = None) -> Layout:
     "The layout that `quantize` gives an array of `shape` and `dtype`."
     found = get_format(fmt)

@@ -22,7 +22,7 @@ def refused_flags(f: Format, saturate: bool, strict: bool = True) -> int:
         flags |= OVERFLOW | NO_CODE | INFINITE * (f.inf_code is None)
     return flags
 
-
+# %% ../../nbs/quant/01_refusals.ipynb #d36780d2
 def first_flagged(rounder: Rounder, values: np.ndarray, start: int, mask: int) -> tuple[int, int]:
     "The position in `values` of the first one that raises a flag in `mask`, and that flag."
     codes, low, high = np.empty(values.size, rounder.format.code_dtype), 0, values.size
@@ -31,7 +31,7 @@ def first_flagged(rounder: Rounder, values: np.ndarray, start: int, mask: int) -
         low, high = (low, middle) if rounder(values[low:middle], codes, start + low) & mask else (middle, high)
     return low, rounder(values[low:high], codes, start + low) & mask
 
-
+# %% ../../nbs/quant/01_refusals.ipynb #c13e1faa
 def check_flush(flags: int, fmt: Format | Scheme) -> None:
     "Raise if the flags of a whole tensor say that nothing is left of it."
     if flags & NONZERO_IN and not flags & NONZERO_OUT:
@@ -43,7 +43,7 @@ def check_flush(flags: int, fmt: Format | Scheme) -> None:
             cause = "whose scales do not reach so low: use a wider scale format, or a plain format"
         raise FlushError(f"every value would become zero in {fmt}, {cause}")
 
-
+# %% ../../nbs/quant/01_refusals.ipynb #dfa8565f
 def refusal(flag: int, value: float, layout: Layout, index: int, given: bool = False) -> QuantizeError:
     "The error for `value`, at `index` in stored order, which raised `flag`, perhaps under scales that were `given`."
     fmt = layout.format

@@ -14,7 +14,7 @@ from ..core.arrays import real_array
 from ..cpu.bitpack import pack
 from ..cpu.inputs import Read, reader
 from ..cpu.rounding import Seed
-from .encoder import encoder_for
+from .encoder import encode_range, encoder_for, narrow_parts
 from .first_pass import LONG_BLOCK, Extremes
 from .metrics import ErrorStats
 from .refusals import check_flush
@@ -40,7 +40,7 @@ class SlabQuantizer:
         self._flags = 0
         self._done = 0  # values whose codes have been given out
         self._held = np.empty(0, np.float32)  # the last values seen, which are still needed
-        self._waiting = np.empty(0, np.uint8)  # narrow offsets that do not yet fill whole bytes
+        self._waiting = {name: np.empty(0, np.uint8) for name in narrow_parts(layout)}  # fields not yet packed
 
     def push(self, values: Any) -> dict[str, np.ndarray]:
         "Take the next values, of any shape and real type."
@@ -59,14 +59,14 @@ class SlabQuantizer:
             return new if start >= first else np.concatenate([held[start - first :][: stop - start], new])
 
         stop = seen if seen == layout.size else max(self._block_start(seen) // 8 * 8, self._done)
-        flags, parts = self._encoder.packed(read, self._done, stop, self.stats)
+        flags, parts = encode_range(self._encoder, read, self._done, stop, self.stats)
         self._flags, self._done, self.seen = self._flags | flags, stop, seen
         if stop < layout.size:
             self._held = read(self._block_start(stop), seen).copy()
-        if "offsets" in parts and (bits := layout.fields["offsets"][1]) < 8:
-            fields = np.concatenate([self._waiting, parts["offsets"]])
+        for name, bits in narrow_parts(layout).items():
+            fields = np.concatenate([self._waiting[name], parts[name]])
             ready = fields.size if stop == layout.size else fields.size // 8 * 8
-            parts["offsets"], self._waiting = pack(fields[:ready], bits), fields[ready:]
+            parts[name], self._waiting[name] = pack(fields[:ready], bits), fields[ready:]
         return parts
 
     def finish(self) -> dict[str, np.ndarray]:
