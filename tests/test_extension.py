@@ -60,6 +60,10 @@ def test_parts_as_checkpoints_hold_them():
             assert np.array_equal(fl.Quantized.from_parts("mxfp4", (5, 96), codes, scales).dequantize(), expected)
     q = fl.Quantized.from_parts("int4:fp16:row:amax", (1, 3), np.int8([[-8, 0, 7]]), [0.5])
     assert q.dequantize().tolist() == [[-4, 0, 3.5]]
+    for codes in ([32, 64], [-32, 64]):
+        assert fl.Quantized.from_parts("mxint8", 2, np.int8(codes), [64.0]).dequantize().tolist() == codes
+    with pytest.raises(ValueError, match="-1 is not a code"):
+        fl.Quantized.from_parts("mxfp4", 2, [-1, 2], [1.0])
 
 
 def test_a_calibrated_tensor_scale():

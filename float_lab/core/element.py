@@ -8,7 +8,7 @@ __all__ = ['unsigned_dtype', 'Element', 'search_table']
 # %% ../../nbs/core/06_element.ipynb #aa71b584
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,6 +23,11 @@ class Element:
 
     bits: int  # the width of a code
     spec: str  # a lower-case name without colons, which `from_spec` reads back and files store
+
+    kinds: ClassVar[list[type["Element"]]] = []  # every subclass, the latest first
+
+    def __init_subclass__(cls) -> None:
+        Element.kinds.insert(0, cls)
 
     def value_of(self, code: int) -> float:
         "The number that `code` stands for."
@@ -60,7 +65,7 @@ class Element:
 
     @property
     def grid(self) -> Any:
-        "A `Format` that rounds magnitudes as this element does; None if only its table can."
+        "For a float or an integer, the `Format` to which its magnitudes are rounded. None for every other kind."
         return None
 
     @property

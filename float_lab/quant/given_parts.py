@@ -19,6 +19,7 @@ from ..cpu.bitpack import unpack
 from ..cpu.decoding import check_codes, decode_codes
 from ..cpu.inputs import widen
 from ..cpu.rounding import Rounder
+from ..formats.integer import Integer
 from ..schemes.layout import Layout
 
 # %% ../../nbs/quant/05_given_parts.ipynb #1a34add0
@@ -90,7 +91,9 @@ def _flat_fields(layout: Layout, name: str, given: Any) -> np.ndarray:
 def part_codes(layout: Layout, name: str, given: Any, exact: bool) -> np.ndarray:
     "A code for each field of a part, in stored order. Unless `exact`, a float scale or offset may be rounded."
     (kind, per), flat = layout.parts[name], _flat_fields(layout, name, given)
-    if flat.dtype == unsigned_dtype(kind.bits) or (per == "value" and flat.dtype.kind in "iu" and not (flat < 0).any()):
+    if per == "value" and flat.dtype.kind == "i" and isinstance(kind, Integer) and kind.signed:
+        flat = flat * 2.0**-kind.fraction_bits
+    if flat.dtype == unsigned_dtype(kind.bits) or (per == "value" and flat.dtype.kind in "iu"):
         check_codes(codes := as_codes(flat, kind), kind)
         if exact:
             return codes
