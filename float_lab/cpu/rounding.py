@@ -8,6 +8,7 @@ __all__ = ['ROUNDINGS', 'OVERFLOW', 'INFINITE', 'NOT_A_NUMBER', 'NO_CODE', 'NONZ
 
 # %% ../../nbs/cpu/03_rounding.ipynb #7b04b889
 import secrets
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -186,12 +187,17 @@ def rounding_fields(f: Format, rounding: str, saturate: bool, itemsize: int = 4)
     )
 
 # %% ../../nbs/cpu/03_rounding.ipynb #c185774a
+@lru_cache(maxsize=256)
+def _field_arrays(f: Format, rounding: str, saturate: bool) -> dict[int, np.ndarray]:
+    return {size: np.array(rounding_fields(f, rounding, saturate, size)).astype(f"i{size}") for size in (4, 8)}
+
+
 class Rounder:
     "A format with a way of rounding to it."
 
     def __init__(self, f: Format, rounding: str = "nearest_even", saturate: bool = False, seed: Seed = None):
         self.format, self.saturate, self.rounding = f, bool(saturate), choice("rounding", rounding, ROUNDINGS)
-        self.fields = {n: np.array(rounding_fields(f, self.rounding, self.saturate, n)).astype(f"i{n}") for n in (4, 8)}
+        self.fields = _field_arrays(f, self.rounding, self.saturate)
         self.special = not (f.signed and f.subnormals and f.emin >= np.finfo(f.value_dtype).minexp)
         self.key = seed_key(seed) if self.rounding == "stochastic" else None
 

@@ -6,6 +6,7 @@
 __all__ = ['quantize', 'layout_for', 'cast_encoder']
 
 # %% ../../nbs/quant/07_quantizing.ipynb #a95b3da3
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,13 @@ def layout_for(shape: tuple[int, ...], dtype: np.dtype, fmt: Any, axis: int | No
     found = get_format(fmt)
     if isinstance(found, Scheme):
         found = found.for_input(dtype_format(dtype))
-    return Layout.of(shape, found, axis)
+    return _layout(shape, found, found.name, found.spec, axis)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _layout(shape: tuple[int, ...], fmt: Any, name: str, spec: str, axis: int | None) -> Layout:
+    # A layout works out its sizes only once. Equal formats may differ in their names and rules.
+    return Layout.of(shape, fmt, axis)
 
 # %% ../../nbs/quant/07_quantizing.ipynb #c9f5a032
 def cast_encoder(
