@@ -11,7 +11,7 @@ from float_lab.formats.names import format_dtype
 from float_lab.gpu.codec import f16_to_f32 as halves
 from float_lab.gpu.runtime.transfer import download, upload
 from float_lab.gpu.wgsl.loader import best_run
-from float_lab.gpu.wgsl.softfloat import ARITHMETIC
+from float_lab.gpu.wgsl.softfloat import arithmetic
 from float_lab.schemes.layout import Layout
 from float_lab.schemes.lookup import SCHEMES
 
@@ -88,9 +88,10 @@ def test_exact_arithmetic(name, reference):
     main = f"""@compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3<u32>) {{
         out[id.x] = vec2({name}(a[id.x], b[id.x]), exact_{name}(a[id.x], b[id.x])); }}"""
     out = gpu.device().allocate(8 * count)
-    gpu.Kernel(ARITHMETIC + main, {"a": "u32", "b": "u32"}, {"out": "vec2<u32>"})(
-        count // 64, [upload(a), upload(b), out]
+    kernel = gpu.Kernel(
+        arithmetic(gpu.device().rounds_to_nearest) + main, {"a": "u32", "b": "u32"}, {"out": "vec2<u32>"}
     )
+    kernel(count // 64, [upload(a), upload(b), out])
     with np.errstate(all="ignore"):
         expected = reference(a.view(np.float32), b.view(np.float32))
     for ours in download(out).view(np.float32).reshape(-1, 2).T:
@@ -160,8 +161,8 @@ def test_f16_to_f32_errors():
             gpu.f16_to_f32(data)
 
 
-def test_f16_to_f32_in_batches(small_bindings, monkeypatch):
-    monkeypatch.setattr(halves, "BATCH", 30001)
+def test_f16_to_f32_in_slabs(small_bindings, monkeypatch):
+    monkeypatch.setattr(halves, "SLAB", 30001)
     codes = np.arange(70001).astype(np.uint16)
     assert_same_bits(gpu.f16_to_f32(codes), codes.view(np.float16).astype(np.float32))
 

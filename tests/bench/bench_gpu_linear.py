@@ -27,7 +27,12 @@ def torch_int4(m, n, count):
 
 if wanted("int4"):
     weights = {n: Weight(n, K, "int4") for n in (4096, 14336)}
-    for m, n, against, target in [(1, 4096, ORT, None), (1, 14336, TORCH, 1.3), (16, 4096, ORT, 5), (512, 4096, ORT, 2)]:
+    for m, n, against, target in [
+        (1, 4096, ORT, None),
+        (1, 14336, TORCH, 1.3),
+        (16, 4096, ORT, 5),
+        (512, 4096, ORT, 2),
+    ]:
         w = weights[n]
         count = len(w.on_gpu)
         rotate = 1 if m > 16 else -(-80_000_000 // w.q.nbytes)  # many rows are bound by arithmetic, not by memory

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from ...core.format import Format
-from ..runtime.device import device
+from ..runtime.device import Device, device
 from ..runtime.kernel import Kernel
 from ..runtime.pool import Buffer
 from ..runtime.transfer import copy_bytes
@@ -22,10 +22,8 @@ from ..wgsl.loader import Loader
 from ...schemes.layout import Layout
 from ...schemes.scheme import Scheme
 
-# %% ../../../nbs/gpu/codec/01_dequantize.ipynb #832d658b
-THREADS, QUADS = 256, 2  # a workgroup's threads, and the vec4s that each writes
-
-_SOURCE = """
+# %% ../../../nbs/gpu/codec/01_dequantize.ipynb #914f484c
+_STORE = """
 fn store(quad: u32, words: w_Run, block: w_Block) {{
     let i = 4u * quad;
     if i >= params.count {{ return; }}
@@ -42,7 +40,12 @@ fn store(quad: u32, words: w_Run, block: w_Block) {{
     }}
     out[quad] = bits;
 }}
+"""
 
+# %% ../../../nbs/gpu/codec/01_dequantize.ipynb #27e7a8c1
+THREADS, QUADS = 256, 2  # a workgroup's threads, and the quads that each writes
+
+_MAIN = """
 @compute @workgroup_size({threads})
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {{
     let first = (group.x + params.first_group.x) * {threads}u * {quads}u + thread;
@@ -55,11 +58,11 @@ _FETCH = """let quad{n} = first + {offset}u;
     let words{n} = w_fetch(min(quad{n}, last));
     let block{n} = w_block(block_of(4u * min(quad{n}, last)));"""
 
-
+# %% ../../../nbs/gpu/codec/01_dequantize.ipynb #6e075104
 @lru_cache(maxsize=512)
-def _kernel(fmt: Format | Scheme, blocking: Blocking) -> Kernel:
+def _kernel(fmt: Format | Scheme, blocking: Blocking, target: Device) -> Kernel:
     loader = Loader("w", fmt, run=4, exact=True, native_half=False)
-    source = _SOURCE.format(
+    source = (_STORE + _MAIN).format(
         threads=THREADS,
         quads=QUADS,
         straddled=str(blocking.straddled).lower(),
@@ -69,11 +72,11 @@ def _kernel(fmt: Format | Scheme, blocking: Blocking) -> Kernel:
     source = loader.source + blocking.source + source
     return Kernel(source, loader.bindings, {"out": "vec4<u32>"}, SECTION_PARAMS, name=f"dequantize {fmt}")
 
-# %% ../../../nbs/gpu/codec/01_dequantize.ipynb #914f484c
+# %% ../../../nbs/gpu/codec/01_dequantize.ipynb #234bea63
 def _decode(packed: PackedTensor, start: int, stop: int) -> Buffer:
     "The values from `start`, a multiple of `GRAIN`, to `stop` in stored order."
     layout, parts, target = packed.layout, packed.parts, device()
-    kernel, out = _kernel(layout.format, Blocking.of(layout, 4)), target.allocate(4 * (stop - start))
+    kernel, out = _kernel(layout.format, Blocking.of(layout, 4), target), target.allocate(4 * (stop - start))
     for each in sections(layout, section_length(target.max_binding), start, stop):
         values = range(each.start - start, each.stop - start)
         bindings = [*each.bind(layout, parts), out if len(values) == stop - start else window(out, values, 32)]
@@ -119,14 +122,14 @@ _STEP = "at += i32(rest % params.length{axis}) * params.stride{axis}; rest /= pa
 
 
 @lru_cache(maxsize=64)
-def _gather_kernel(fmt: Format | Scheme, blocking: Blocking, ndim: int) -> Kernel:
+def _gather_kernel(fmt: Format | Scheme, blocking: Blocking, ndim: int, target: Device) -> Kernel:
     loader, axes = Loader("w", fmt, run=4, exact=True, native_half=False), range(ndim)
     source = _GATHER.format(threads=THREADS, steps=" ".join(_STEP.format(axis=axis) for axis in reversed(axes)))
     params = SECTION_PARAMS | {"size": "u32", "offset": "i32"}
     params |= {f"length{axis}": "u32" for axis in axes} | {f"stride{axis}": "i32" for axis in axes}
     return Kernel(loader.source + blocking.source + source, loader.bindings, {"out": "u32"}, params, name="gather")
 
-# %% ../../../nbs/gpu/codec/01_dequantize.ipynb #a20e51d6
+# %% ../../../nbs/gpu/codec/01_dequantize.ipynb #377de068
 def index_packed(packed: PackedTensor, index: Any) -> Tensor:
     "A tensor with the values of `dequantize(packed)[index]`."
     layout = packed.layout
@@ -141,6 +144,6 @@ def index_packed(packed: PackedTensor, index: Any) -> Tensor:
         return Tensor(_decode(packed, start, offset + high), shape, strides, offset - start).copy()
     reached, out = section(layout, start, offset + high), Tensor.empty(shape)
     bindings, params = reached.bind(layout, packed.parts), (*reached.params, size, offset - start, *shape, *strides)
-    kernel = _gather_kernel(layout.format, Blocking.of(layout, 1), len(shape))
+    kernel = _gather_kernel(layout.format, Blocking.of(layout, 1), len(shape), device())
     kernel(-(-size // THREADS), [*bindings, out.buffer], params)
     return out

@@ -7,8 +7,7 @@ __all__ = ['quantize']
 
 # %% ../../../nbs/gpu/codec/06_quantize.ipynb #5c4504be
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,61 +16,14 @@ from ...core.arguments import choice
 from ...core.arrays import real_array
 from ...core.format import Format
 from ...cpu.rounding import NONZERO_IN, NONZERO_OUT, ROUNDINGS, Seed, fixed_seed, seed_key
-from .min_max import block_spans, find_tensor_scale, input_window
-from .quantize_kernel import needs_signs, packing_kernel
-from .work_split import divide, groups_for
-from ..runtime.device import Device, device
-from ..runtime.kernel import Kernel
-from ..runtime.pool import Buffer
-from ..runtime.transfer import clear, inspect
+from .quantize_kernel import quantize_parts
+from ..runtime.transfer import inspect
 from ..tensors.tensor import PackedTensor, Tensor, tensor
-from ..wgsl.binding_ranges import sections, window
 from ..wgsl.decode_code import require_float32
 from ..wgsl.scale_rules import DOUBT
 from ...quant.quantizing import layout_for
-from ...schemes.layout import Layout
-from ...schemes.scheme import Scheme
 
 # %% ../../../nbs/gpu/codec/06_quantize.ipynb #3516bb59
-@lru_cache(maxsize=1024)
-def _plan(layout: Layout, spec: str, rounding: str, saturate: bool, target: Device) -> tuple[Kernel, bool, list[tuple]]:
-    "The kernel, whether it needs a pass for the extremes, and each section with its workgroups and parameters."
-    division, length = divide(layout, target)
-    runs = []
-    for section in sections(layout, length):
-        groups, share = groups_for(division, layout, section)
-        runs.append((section, groups, (*share, section.start % 2**32, section.start >> 32)))
-    two_passes = isinstance(layout.format, Scheme) and not division.team
-    return packing_kernel(layout.format, spec, rounding, saturate, division), two_passes, runs
-
-
-def _pack(
-    values: Tensor, layout: Layout, rounding: str, saturate: bool, key: tuple[int, int]
-) -> tuple[dict[str, Buffer], Buffer]:
-    "The parts for a tensor that is dense in stored order, and the kernel's status word."
-    target, fmt = device(), layout.format
-    kernel, two_passes, runs = _plan(layout, fmt.spec, rounding, saturate, target)
-    parts = {part: target.allocate(nbytes) for part, nbytes in layout.part_nbytes.items()}
-    status = target.allocate(4)
-    clear(status)
-    for part, (_, bits) in layout.fields.items():
-        if part != "codes" and bits < 32:
-            clear(parts[part])
-    if isinstance(fmt, Scheme) and fmt.tensor_scale:
-        find_tensor_scale(values, fmt, parts["tensor_scale"])
-    spans = block_spans(values, layout, needs_signs(fmt)) if two_passes else None
-
-    for section, groups, params in runs:
-        binding, input_params = input_window(values, section)
-        reads, writes = [binding], section.bind(layout, parts)
-        if spans:
-            reads.append(window(spans, section.blocks, 64))
-        if "tensor_scale" in parts:
-            reads.append(writes.pop())
-        kernel(groups, [*reads, *writes, status], (*input_params, *params, *key, 0))
-    return parts, status
-
-# %% ../../../nbs/gpu/codec/06_quantize.ipynb #5c33cc94
 def quantize(
     x: Any,  # a `Tensor`, or anything that `gpu.tensor` takes
     fmt: Any,  # a scheme, or a format that float32 can hold
@@ -88,7 +40,7 @@ def quantize(
     if isinstance(fmt, Format):
         require_float32(fmt)
     if not np.can_cast(x.dtype, np.float32):
-        return _upload(fl.quantize(x, fmt, rounding, saturate, seed, axis))
+        return cast(PackedTensor, tensor(fl.quantize(x, fmt, rounding, saturate, seed, axis)))
     rounding = fmt.rounding if rounding is None else choice("rounding", rounding, ROUNDINGS)
     seed = fixed_seed(seed) if rounding == "stochastic" else None
 
@@ -97,7 +49,7 @@ def quantize(
         values = values.permute(sorted(range(values.ndim), key=lambda a: a == layout.axis))
     stored = values.dense()
     key = seed_key(seed) if rounding == "stochastic" else (0, 0)
-    parts, status = _pack(stored, layout, rounding, bool(saturate), key)
+    parts, status = quantize_parts(stored, layout, rounding, bool(saturate), key)
     nbytes, start = 4 * layout.size, 4 * stored.offset
 
     def decide(word: np.ndarray, read: Callable[[int, int], np.ndarray]) -> None:
@@ -108,9 +60,3 @@ def quantize(
     if check:
         inspect(status, 4, decide, stored.buffer)
     return PackedTensor(layout, parts)
-
-
-def _upload(q: "fl.Quantized") -> PackedTensor:
-    packed = tensor(q)
-    assert isinstance(packed, PackedTensor)
-    return packed

@@ -33,18 +33,21 @@ def _tables(taps: Taps) -> tuple[Buffer, Buffer]:
     return tables[target]
 
 
-def _run(kernel: Kernel, threads: int, x: Tensor, out: Tensor, tables: Sequence[Buffer], extra: int) -> None:
+def _dispatch(kernel: Kernel, threads: int, x: Tensor, out: Tensor, tables: Sequence[Buffer], extra: int) -> None:
     (source, x_offset), (result, out_offset) = x.window(), out.window()
     params = (*x.strides, *x.shape, *out.strides, *out.shape, x_offset, out_offset, extra)
     kernel(-(-threads // _THREADS), (source, *tables, result), params)
 
 # %% ../../../nbs/gpu/resize/02_resample.ipynb #9f9d4472
-_WINDOW = """
+_ACROSS = """
 fn across(row: i32, first: i32, weights: {column_weights}) -> f32 {{
     let at = row + clamp(first + vec4(0, 1, 2, 3), vec4(0), vec4(params.x_shape.w - 1)) * params.x_strides.w;
     return {across};
 }}
+"""
 
+# %% ../../../nbs/gpu/resize/02_resample.ipynb #fb61ecfc
+_PLACE = """
 @compute @workgroup_size({threads})
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {{
     let shape = vec4<u32>(params.out_shape);
@@ -61,7 +64,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let c = min(columns, vec4(shape.w - 1u));
     let first = vec4(column_first[c.x], column_first[c.y], column_first[c.z], column_first[c.w]);
     let weights = array(column_weights[c.x], column_weights[c.y], column_weights[c.z], column_weights[c.w]);
+"""
 
+# %% ../../../nbs/gpu/resize/02_resample.ipynb #f3a737bc
+_WALK = """
     var window: array<vec4<f32>, {row_taps}>;
     let top = id / quads % strips * params.strip;
     var next = row_first[top];  // the first input row that has not been through the window
@@ -80,14 +86,14 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 }}
 """
 
-
+# %% ../../../nbs/gpu/resize/02_resample.ipynb #c7bdfb00
 @cache
 def _window_kernel(row_taps: int, column_taps: int, aligned: bool) -> Kernel:
     kinds = {1: "f32", 2: "vec2<f32>", 4: "vec4<f32>"}
     across = " + ".join(f"x[at[{t}]] * weights[{t}]" for t in range(column_taps))
     down = " + ".join(f"window[{t}] * row_weights[y][{t}]" for t in range(row_taps))
     scattered = "\n        ".join(f"if columns.{c} < shape.w {{ out[at + columns.{c}] = value.{c}; }}" for c in "xyzw")
-    source = _WINDOW.format(
+    source = (_ACROSS + _PLACE + _WALK).format(
         threads=_THREADS,
         row_taps=row_taps,
         column_weights=kinds[column_taps],
@@ -104,7 +110,7 @@ def _window_kernel(row_taps: int, column_taps: int, aligned: bool) -> Kernel:
     writes = {"out": "vec4<f32>" if aligned else "f32"}
     return Kernel(source, reads, writes, _VIEWS | {"strip": "u32"}, checks=False, name="upscale")
 
-
+# %% ../../../nbs/gpu/resize/02_resample.ipynb #51c91900
 def _slide(x: Tensor, out: Tensor, taps: Sequence[Taps]) -> None:
     outer, inner, height, width = out.shape
     aligned = not (width | out.offset | out.strides[0] | out.strides[1] | out.strides[2]) % 4
@@ -112,7 +118,7 @@ def _slide(x: Tensor, out: Tensor, taps: Sequence[Taps]) -> None:
     strip = min(max(out.size >> 19, 1), 4 * taps[2].width)
     threads = outer * inner * -(-height // strip) * -(-width // 4)
     tables = (_tables(taps[0])[0], _tables(taps[1])[0], *_tables(taps[2]), *_tables(taps[3]))
-    _run(_window_kernel(taps[2].width, taps[3].width, aligned), threads, x, out, tables, strip)
+    _dispatch(_window_kernel(taps[2].width, taps[3].width, aligned), threads, x, out, tables, strip)
 
 # %% ../../../nbs/gpu/resize/02_resample.ipynb #470c366c
 _PICK = """
@@ -139,7 +145,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 }}
 """
 
-
+# %% ../../../nbs/gpu/resize/02_resample.ipynb #6b7bf9fd
 @cache
 def _pick_kernel() -> Kernel:
     reads = {"x": "f32"} | {f"{axis}_first": "i32" for axis in ("outer", "inner", "row", "column")}
@@ -149,7 +155,7 @@ def _pick_kernel() -> Kernel:
 
 def _pick(x: Tensor, out: Tensor, taps: Sequence[Taps]) -> None:
     vectors = -(-out.size // 4)
-    _run(_pick_kernel(), vectors, x, out, [_tables(axis)[0] for axis in taps], vectors)
+    _dispatch(_pick_kernel(), vectors, x, out, [_tables(axis)[0] for axis in taps], vectors)
 
 # %% ../../../nbs/gpu/resize/02_resample.ipynb #9f0f6cb1
 _FILTER = """
@@ -182,7 +188,7 @@ def _filter_kernel(axis: int) -> Kernel:
     return Kernel(source, reads, {"out": "f32"}, _VIEWS | {"width": "i32"}, checks=False, name="antialias")
 
 # %% ../../../nbs/gpu/resize/02_resample.ipynb #ff5225db
-def _in_pieces(launch: Callable[..., None], x: Tensor, out: Tensor, taps: Sequence[Taps | None]) -> None:
+def _in_sections(launch: Callable[..., None], x: Tensor, out: Tensor, taps: Sequence[Taps | None]) -> None:
     limit = device().max_binding // 4
     tables = [0 if axis is None else axis.weights.size for axis in taps]
     if out.fits and max(tables) <= limit and (x.fits or x.size <= limit):
@@ -191,10 +197,10 @@ def _in_pieces(launch: Callable[..., None], x: Tensor, out: Tensor, taps: Sequen
     axis = tables.index(max(tables)) if max(tables) > limit else next(a for a in range(4) if out.shape[a] > 1)
     half, before, whole = out.shape[axis] // 2, (slice(None),) * axis, taps[axis]
     for outputs in (slice(0, half), slice(half, None)):
-        inputs, part = (outputs, None) if whole is None else whole.crop(outputs, x.shape[axis])
-        _in_pieces(launch, x[*before, inputs], out[*before, outputs], [*taps[:axis], part, *taps[axis + 1 :]])
+        inputs, cropped = (outputs, None) if whole is None else whole.crop(outputs, x.shape[axis])
+        _in_sections(launch, x[*before, inputs], out[*before, outputs], [*taps[:axis], cropped, *taps[axis + 1 :]])
 
-
+# %% ../../../nbs/gpu/resize/02_resample.ipynb #1b5ff8c5
 def resample(x: Tensor, taps: Sequence[Taps]) -> Tensor:
     "Apply one tap along each of the first two axes, and 1, 2 or 4 along each of the last two."
     out = Tensor.empty(tuple(len(axis.first) for axis in taps))
@@ -202,8 +208,8 @@ def resample(x: Tensor, taps: Sequence[Taps]) -> Tensor:
         x = x.copy()  # a transposed or channels-last input would cost a memory sector for every tap
     width = out.shape[3]
     ragged_nearest = taps[2].width == taps[3].width == 1 and width % 4 and width > 2
-    whole = x.fits and out.buffer.nbytes <= device().max_binding  # a piece would not own the end of its last vector
-    _in_pieces(_pick if ragged_nearest and whole else _slide, x, out, taps)
+    whole = x.fits and out.buffer.nbytes <= device().max_binding  # a section would not own the end of its last vector
+    _in_sections(_pick if ragged_nearest and whole else _slide, x, out, taps)
     return out
 
 
@@ -211,8 +217,8 @@ def filter_axis(x: Tensor, axis: int, taps: Taps) -> Tensor:
     "Apply taps of any width along one of four axes."
 
     def launch(source: Tensor, result: Tensor, along: Sequence[Taps]) -> None:
-        _run(_filter_kernel(axis), result.size, source, result, _tables(along[axis]), taps.width)
+        _dispatch(_filter_kernel(axis), result.size, source, result, _tables(along[axis]), taps.width)
 
     out = Tensor.empty((*x.shape[:axis], len(taps.first), *x.shape[axis + 1 :]))
-    _in_pieces(launch, x, out, [taps if a == axis else None for a in range(4)])
+    _in_sections(launch, x, out, [taps if a == axis else None for a in range(4)])
     return out

@@ -31,18 +31,18 @@ class Taps:
         return self.weights.shape[1]
 
     def crop(self, outputs: slice, length: int) -> tuple[slice, "Taps"]:
-        "The part of an axis of `length` inputs that some outputs read, and their taps within that part."
+        "The range of an axis of `length` inputs that some outputs read, and their taps within that range."
         first = self.first[outputs]
         start, last = np.clip([first.min(), first.max() + self.width - 1], 0, length - 1).tolist()
         return slice(start, last + 1), Taps(first - start, self.weights[outputs])
 
-
+# %% ../../../nbs/gpu/resize/01_taps.ipynb #00ccbf27
 def _tabulate(count: int, width: int, taps_of: Callable[[np.ndarray], tuple]) -> Taps:
     "Fill the tables a few outputs at a time, so that a long axis makes no large float64 temporaries."
-    taps, span = Taps(np.empty(count, np.int32), np.empty((count, width), np.float32)), max((1 << 15) // width, 1)
-    for start in range(0, count, span):
-        outputs = slice(start, start + span)
-        taps.first[outputs], taps.weights[outputs] = taps_of(np.arange(start, min(start + span, count), dtype=np.int64))
+    taps, step = Taps(np.empty(count, np.int32), np.empty((count, width), np.float32)), max((1 << 15) // width, 1)
+    for start in range(0, count, step):
+        outputs = slice(start, start + step)
+        taps.first[outputs], taps.weights[outputs] = taps_of(np.arange(start, min(start + step, count), dtype=np.int64))
     return taps
 
 # %% ../../../nbs/gpu/resize/01_taps.ipynb #275de594
@@ -76,7 +76,7 @@ def _step(old: int, new: int, align_corners: bool) -> float:
         return (old - 1) / (new - 1) if new > 1 else 0.0
     return old / new
 
-
+# %% ../../../nbs/gpu/resize/01_taps.ipynb #732f8461
 def interpolation_taps(old: int, new: int, mode: str, align_corners: bool) -> Taps:
     "Two taps an output for `bilinear`, four for `bicubic`."
     shift, reach = 0.0 if align_corners else 0.5, 1 if mode == "bilinear" else 2
@@ -116,7 +116,7 @@ def in_stages(taps: Taps, width: int) -> list[Taps]:
     "Taps of at most `width` that, applied in turn, do what `taps` does."
     if taps.width <= width:
         return [taps]
-    count, parts = len(taps.first), -(-taps.width // width)
-    weights = np.pad(taps.weights, ((0, 0), (0, parts * width - taps.width)))
-    short = Taps((taps.first[:, None] + np.arange(parts) * width).ravel(), weights.reshape(-1, width))
-    return [short, *in_stages(Taps(np.arange(count) * parts, np.ones((count, parts), np.float32)), width)]
+    count, sums = len(taps.first), -(-taps.width // width)
+    weights = np.pad(taps.weights, ((0, 0), (0, sums * width - taps.width)))
+    short = Taps((taps.first[:, None] + np.arange(sums) * width).ravel(), weights.reshape(-1, width))
+    return [short, *in_stages(Taps(np.arange(count) * sums, np.ones((count, sums), np.float32)), width)]

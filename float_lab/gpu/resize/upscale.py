@@ -47,7 +47,7 @@ def _plan(old: Shape, new: Shape, mode: str, index_rule: str, align_corners: boo
     only_filtered = filters and old[:-2] == new[:-2] and old[-2] >= new[-2] and old[-1] >= new[-1]
     return None if only_filtered else fused, filters
 
-
+# %% ../../../nbs/gpu/resize/03_upscale.ipynb #7ce269da
 def _check(old: Shape, new: Shape, mode: str, smoothed: bool) -> None:
     if smoothed and mode == "nearest":
         raise ValueError("align_corners and antialias need mode='bilinear' or mode='bicubic'")

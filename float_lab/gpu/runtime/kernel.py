@@ -150,8 +150,7 @@ class Kernel:
         if self.reads + self.writes > most:
             raise ValueError(f"{self.name} has {self.reads + self.writes} arrays, and {target.name} allows {most}")
         source = self.source + _workgroup_check(self.source, target.limits["max-compute-workgroup-storage-size"])
-        if "NEAREST_EVEN" in source:
-            source += f"const NEAREST_EVEN = {str(target.rounds_to_nearest).lower()};"
+
         try:
             if self.checks or target.always_check:
                 module = raw.create_shader_module(code=source)

@@ -7,18 +7,29 @@ __all__ = ['SECTION_PARAMS', 'GRAIN', 'Blocking', 'Section', 'window', 'section_
 
 # %% ../../../nbs/gpu/wgsl/05_binding_ranges.ipynb #dbd429d3
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import NamedTuple
 
 from ..runtime.pool import ALIGNMENT, Binding, Buffer
-from .decode_code import function
 from ...schemes.layout import Layout
 from ...schemes.scheme import Scheme
 
-# %% ../../../nbs/gpu/wgsl/05_binding_ranges.ipynb #da141b5b
+# %% ../../../nbs/gpu/wgsl/05_binding_ranges.ipynb #b180c8c2
 SECTION_PARAMS = dict.fromkeys(("count", "phase", "first_block", "block", "row_length", "blocks_per_row"), "u32")
 
+_BLOCKS = """
+fn period() -> u32 {{ return {period}; }}
+fn column_of(i: u32) -> u32 {{ return i + params.phase - (i + params.phase) / period() * period(); }}
+fn left_at(column: u32) -> u32 {{ return min({block} - column % {block}, period() - column); }}
+fn block_of(i: u32) -> u32 {{ {block_of} }}
+"""
+_BLOCK_OF = {
+    "single": "return 0u;",
+    "even": "return params.first_block + (i + params.phase) / {block};",
+    "ragged": """let row = (i + params.phase) / period();
+    return params.first_block + row * params.blocks_per_row + column_of(i) / {block};""",
+}
 
+# %% ../../../nbs/gpu/wgsl/05_binding_ranges.ipynb #7fe67f06
 class Blocking(NamedTuple):
     "What a shader needs to know in advance about a layout's blocks."
 
@@ -38,29 +49,12 @@ class Blocking(NamedTuple):
 
     @property
     def source(self) -> str:
-        """WGSL that needs `SECTION_PARAMS`: `block_of(i)`, and `left_at(column_of(i))` for the rest of that block.
-
-        A column counts from the start of a `period()`: a ragged row, or else a block.
-        """
+        "WGSL for `block_of`, `period`, `column_of` and `left_at`. It needs `SECTION_PARAMS`."
         block = f"{self.block}u" if self.block else "params.block"
-        steps = {
-            "single": ["return 0u;"],
-            "even": [f"return params.first_block + (i + params.phase) / {block};"],
-            "ragged": [
-                "let row = (i + params.phase) / period();",
-                f"return params.first_block + row * params.blocks_per_row + column_of(i) / {block};",
-            ],
-        }
-        return (
-            function("period() -> u32", [f"return {'params.row_length' if self.kind == 'ragged' else block};"])
-            + function(
-                "column_of(i: u32) -> u32", ["return i + params.phase - (i + params.phase) / period() * period();"]
-            )
-            + function("left_at(column: u32) -> u32", [f"return min({block} - column % {block}, period() - column);"])
-            + function("block_of(i: u32) -> u32", steps[self.kind])
-        )
+        period = "params.row_length" if self.kind == "ragged" else block
+        return _BLOCKS.format(period=period, block=block, block_of=_BLOCK_OF[self.kind].format(block=block))
 
-# %% ../../../nbs/gpu/wgsl/05_binding_ranges.ipynb #b180c8c2
+# %% ../../../nbs/gpu/wgsl/05_binding_ranges.ipynb #e48d3b8d
 GRAIN = 8 * ALIGNMENT
 
 
@@ -84,7 +78,7 @@ def window(buffer: Buffer, fields: range, bits: int) -> Binding:
     "A binding that begins with the first of `fields`, which is a multiple of `GRAIN`."
     return buffer.window(fields.start * bits // 8, (fields.stop * bits + 7) // 8)[0]
 
-
+# %% ../../../nbs/gpu/wgsl/05_binding_ranges.ipynb #3336126f
 def section_length(nbytes: int, step: int = GRAIN) -> int:
     "The most values, in multiples of `step`, for which a float32 each fits in `nbytes`; 0 if a step does not fit."
     return (nbytes // 4 - GRAIN) // step * step
@@ -105,7 +99,6 @@ def section(layout: Layout, start: int, stop: int) -> Section:
     return Section(start, stop, blocks, tuple(param % 2**32 for param in params))
 
 
-@lru_cache(maxsize=1024)
 def sections(layout: Layout, length: int, start: int = 0, stop: int | None = None) -> list[Section]:
     "The sections of `length` values that cover a tensor, or its values from `start` to `stop`."
     stop = layout.size if stop is None else stop

@@ -25,12 +25,12 @@ from float_lab.gpu.wgsl.decode_run import (
     integer_element,
     table_index,
 )
-from .softfloat import ARITHMETIC
+from .softfloat import arithmetic
 from ...schemes.layout import element_of, parts_of
 from ...schemes.lookup import get_format
 from ...schemes.scheme import Scheme
 
-# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #8ce7db4e
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #19a27f0e
 def best_run(fmt: Format | Scheme) -> int:
     "The shortest run that fills the widest loads, cut to fit a block where a multiple of 4 does."
     run = min(128 // math.gcd(element_of(fmt).bits, 128), 32)
@@ -43,7 +43,7 @@ def word_type(run_bits: int) -> tuple[int, str]:
     lanes = max(math.gcd(run_bits, 128) // 32, 1)
     return lanes, f"vec{lanes}<u32>" if lanes > 1 else "u32"
 
-# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #eba9e6ad
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #48571f06
 @dataclass(frozen=True)
 class Loader:
     "WGSL that reads a packed tensor. Declare `bindings` as read-only arrays and put `source` before your own."
@@ -89,16 +89,16 @@ class Loader:
     @cached_property
     def source(self) -> str:
         "The functions."
-        parts = (_fetching(self), _blocks(self), _elements(self), _exact_values(self) if self.exact else _values(self))
         value = function("$value(i: u32, b: u32) -> f32", ["return $values($fetch_at(i), $block(b))[0].x;"])
-        return "".join([ARITHMETIC * self.exact, *parts, value]).replace("$", f"{self.name}_")
+        values = arithmetic(device().rounds_to_nearest) + _exact_values(self) if self.exact else _values(self)
+        return (_fetching(self) + _blocks(self) + _elements(self) + values + value).replace("$", f"{self.name}_")
 
-# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #19a27f0e
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #38cb779f
 def word_of(index: str, bits: int) -> str:
     "WGSL for the word in which field `index` begins."
     return f"({index} >> 5u) * {bits}u + ((({index} & 31u) * {bits}u) >> 5u)"
 
-
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #2ac18fc7
 def _fetching(loader: Loader) -> str:
     bits = element_of(loader.format).bits
     run_bits = loader.run * bits
@@ -125,7 +125,7 @@ def _fetching(loader: Loader) -> str:
         + function("$fetch(r: u32) -> $Run", aligned)
     )
 
-# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #48571f06
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #239b86f2
 def _field(part: str, bits: int) -> tuple[list[str], str]:
     "WGSL that loads the words around field `b` of a part, and WGSL that takes the field from them."
     first, shift, mask = f"stored.{part}[0]", f"((b * {bits}u) & 31u)", u32((1 << bits) - 1)
@@ -134,7 +134,7 @@ def _field(part: str, bits: int) -> tuple[list[str], str]:
     loads = [f"${part}[{word_of('b', bits)} + {j}u]" for j in range(2)]
     return loads, f"((({first} >> {shift}) | ((stored.{part}[1] << 1u) << (31u - {shift}))) & {mask})"
 
-
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #5ec59c31
 def _scale_decoder(loader: Loader) -> str:
     scale = loader.format.scale
     if not (loader.uses_half and fits_half(scale)):
@@ -144,7 +144,7 @@ def _scale_decoder(loader: Loader) -> str:
         "$decode_scale(code: u32) -> u32", ["let words = array(code);", f"return bitcast<u32>({value});"]
     )
 
-
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #ba66f350
 def _blocks(loader: Loader) -> str:
     fmt, source = loader.format, "struct $Block { scale: f32, zero: f32, minimum: f32 }\n"
     scale, zero, minimum, loads = "1.0", "0.0", "0.0", {"scales": ["0u"]}
@@ -175,42 +175,41 @@ def _blocks(loader: Loader) -> str:
         + function("$block(b: u32) -> $Block", ["return $decode_block($fetch_block(b), b);"])
     )
 
-# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #38cb779f
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #21c3766b
+def _by_half(loader: Loader, f: Format) -> bool:
+    # Up to 32 entries of a table lie in different banks, and only plain pairs of codes are quicker to widen.
+    table_is_faster = f.bits <= 5 and (16 % f.bits > 0 or f.specials != "none")
+    return loader.uses_half and fits_half(f) and not (loader.table and table_is_faster)
+
+
+def _decoding(loader: Loader, zero: str) -> tuple[str, list[str], float, list[str]]:
+    "Declarations, an expression for each element of a run, the gain that those leave out, and steps to fill a table."
+    element, indices = element_of(loader.format), range(loader.run)
+    if isinstance(element, Integer):
+        return "", [integer_element(i, element, zero) for i in indices], 1.0, []
+    if isinstance(element, Format) and _by_half(loader, element):
+        gain = min(max(half_gain(element), 1.0), 2.0**15)  # more would cost a sum of products its range
+        values = [f"{half_element(i, element, '$specials')} * {half_gain(element) / gain!r}f" for i in indices]
+        return function("$specials(pair: u32) -> u32", half_specials(element)), values, gain, []
+    source, bits = decoder("$decode", element), element.bits
+    if not loader.table or bits > 8:
+        return source, [f"bitcast<f32>($decode({code_at(i, bits)}))" for i in indices], 1.0, []
+    source += f"var<workgroup> $table: array<f32, {2**bits}>;\n"
+    fill = f"for (var i = thread; i < {2**bits}u; i += threads) {{ $table[i] = bitcast<f32>($decode(i)); }}"
+    return source, [f"$table[{table_index(i, bits)}]" for i in indices], 1.0, [fill]
+
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #105a3298
 def _run_function(loader: Loader, name: str, steps: list[str], quads: list[str]) -> str:
     kind = f"array<vec4<f32>, {loader.run // 4}>"
     result = f"return {kind}(\n        " + ",\n        ".join(quads) + ");"
     return function(f"${name}(words: $Run, block: $Block) -> {kind}", [*steps, result])
 
 
-def _table_is_faster(f: Format) -> bool:
-    "Up to 32 entries lie in different banks, and only plain pairs of codes are quicker to widen."
-    return f.bits <= 5 and (16 % f.bits > 0 or f.specials != "none")
-
-
-def _by_half(loader: Loader, f: Format) -> bool:
-    return loader.uses_half and fits_half(f) and not (loader.table and _table_is_faster(f))
-
-
 def _elements(loader: Loader) -> str:
-    fmt, indices, source = loader.format, range(loader.run), ""
-    element, float_zero = element_of(fmt), isinstance(fmt, Scheme) and fmt.decoding == "float_zero"
-    gain, fill = 1.0, []
-    if isinstance(element, Integer):
-        values = [integer_element(i, element, "0.0" if float_zero else "block.zero") for i in indices]
-    elif isinstance(element, Format) and _by_half(loader, element):
-        source = function("$specials(pair: u32) -> u32", half_specials(element))
-        gain = min(max(half_gain(element), 1.0), 2.0**15)  # more would cost a sum of products its range
-        values = [f"{half_element(i, element, '$specials')} * {half_gain(element) / gain!r}f" for i in indices]
-    else:
-        source = decoder("$decode", element)
-        values = [f"bitcast<f32>($decode({code_at(i, element.bits)}))" for i in indices]
-        if loader.table and element.bits <= 8:
-            values = [f"$table[{table_index(i, element.bits)}]" for i in indices]
-            source += f"var<workgroup> $table: array<f32, {2**element.bits}>;\n"
-            entry = "$table[i] = bitcast<f32>($decode(i));"
-            fill = [f"for (var i = thread; i < {2**element.bits}u; i += threads) {{ {entry} }}"]
+    float_zero = isinstance(loader.format, Scheme) and loader.format.decoding == "float_zero"
+    source, values, gain, fill = _decoding(loader, "0.0" if float_zero else "block.zero")
     lowered = f" * 0x1p-{loader.lift}f" if loader.lift else ""
-    quads = [f"vec4(e{i}, e{i + 1}, e{i + 2}, e{i + 3}){lowered}" for i in indices[::4]]
+    quads = [f"vec4(e{i}, e{i + 1}, e{i + 2}, e{i + 3}){lowered}" for i in range(0, loader.run, 4)]
     if float_zero:
         less = "bitcast<vec4<f32>>(sum4(bitcast<vec4<u32>>({}), bitcast<u32>(block.zero) ^ SIGN))"
         quads = [(less if loader.exact else "{} - block.zero").format(quad) for quad in quads]
@@ -223,12 +222,12 @@ def _elements(loader: Loader) -> str:
         + _run_function(loader, "elements", ["let reduced = $reduced(words, block);"], whole)
     )
 
-
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #e45627c8
 def _values(loader: Loader) -> str:
     quads = [f"elements[{j}] * block.scale" + " + block.minimum" * loader.has_minimum for j in range(loader.run // 4)]
     return _run_function(loader, "values", ["let elements = $elements(words, block);"], quads)
 
-
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #b406b353
 def _exact_values(loader: Loader) -> str:
     fmt, steps, value = loader.format, ["let elements = $elements(words, block);"], "bitcast<vec4<u32>>(elements[{j}])"
 

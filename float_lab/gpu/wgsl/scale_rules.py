@@ -17,7 +17,7 @@ from ...quant.encoder import check_rounding, uses_reciprocal
 from ...quant.refusals import refused_flags
 from ...schemes.scheme import Scheme
 
-# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #6a841d7b
+# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #00495a6f
 DOUBT = 1 << 31
 
 _SCALE = """
@@ -27,43 +27,34 @@ struct Scale {
     ordinary: bool, flags: u32,
 }
 """
-_ANY_CODE = "any_code(x: u32, scale: Scale, random: u32) -> vec2<u32>"
-_IS_ORDINARY = "is_ordinary(scale: Scale, low: u32, high: u32, least: u32) -> bool"
-_ORDINARY_CODE = "ordinary_code(x: u32, scale: Scale, random: u32) -> vec2<u32>"
+
+
+def _lanes(any_code: list[str], is_ordinary: str, ordinary_code: list[str]) -> str:
+    return (
+        function("any_code(x: u32, scale: Scale, random: u32) -> vec2<u32>", any_code)
+        + function("is_ordinary(scale: Scale, low: u32, high: u32, least: u32) -> bool", [f"return {is_ordinary};"])
+        + function("ordinary_code(x: u32, scale: Scale, random: u32) -> vec2<u32>", ordinary_code)
+    )
 
 
 def _bits(value: float) -> str:
     return u32(float_bits(value))
 
-
-def _plain(f: Format, rounding: str, saturate: bool) -> list[str]:
-    refused = refused_flags(f, saturate)
+# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #913e7bcf
+def _plain(f: Format, rounding: str, saturate: bool) -> str:
     ordinary = f"max(low & ~SIGN, high & ~SIGN) <= {'INF - 1u' if saturate else _bits(f.max)}"
     if not f.signed:
         ordinary += " && low <= SIGN"
     if not f.subnormals:
         least = _bits(max(f.smallest_normal, 2.0**-126))
         ordinary += f" && min(low & ~SIGN, high & ~SIGN) >= {least} && (low ^ high) < SIGN"
-    return [
-        encoder("element", f, rounding, saturate),
-        function(
-            _ANY_CODE,
-            [
-                "let found = element(x, random);",
-                f"return vec2(found.x, found.y | select(0u, {u32(DOUBT)}, (found.y & {refused}u) != 0u));",
-            ],
-        ),
-        function(_IS_ORDINARY, [f"return {ordinary};"]),
-        function(
-            _ORDINARY_CODE,
-            [
-                "let code = element_clamped(x, random);",
-                f"return vec2(element_signed(code, x), code | {int(not f.subnormals)}u);",
-            ],
-        ),
-    ]
+    doubt = f"select(0u, {u32(DOUBT)}, (found.y & {refused_flags(f, saturate)}u) != 0u)"
+    any_code = ["let found = element(x, random);", f"return vec2(found.x, found.y | {doubt});"]
+    kept = f"code | {int(not f.subnormals)}u"  # without subnormals, code 0 is not a zero
+    quick = ["let code = element_clamped(x, random);", f"return vec2(element_signed(code, x), {kept});"]
+    return encoder("element", f, rounding, saturate) + _lanes(any_code, ordinary, quick)
 
-# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #00495a6f
+# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #5e31e3e7
 def _wanted_steps(scheme: Scheme) -> list[str]:
     "Steps from `low`, `high` and `peak` to `wanted`, the scale before it is rounded."
     element, rule = scheme.element, scheme.rule
@@ -75,9 +66,8 @@ def _wanted_steps(scheme: Scheme) -> list[str]:
         return [*widen, f"let wanted = quotient(sum(high, low ^ SIGN), {_bits(element.max)});"]
     if rule == "amax":
         wanted = f"quotient(peak, {_bits(element.max)})"
-        return [
-            f"let wanted = quotient({wanted}, tensor_scale[0]);" if scheme.tensor_scale else f"let wanted = {wanted};"
-        ]
+        wanted = f"quotient({wanted}, tensor_scale[0])" if scheme.tensor_scale else wanted
+        return [f"let wanted = {wanted};"]
     top = int(math.frexp(element.max)[0] * 2**24) if rule == "ceil" else 1 << 24
     carry = (1 << 24) - 1 - top if rule == "ceil" else 0
     return [
@@ -89,7 +79,7 @@ def _wanted_steps(scheme: Scheme) -> list[str]:
         f"wanted = max(wanted, {_bits(scheme.scale.smallest_subnormal)});",
     ]
 
-
+# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #33203539
 def _offset_steps(scheme: Scheme) -> list[str]:
     "Steps that set the offset, its code and its flags."
     if scheme.decoding == "symmetric":
@@ -112,18 +102,14 @@ def _offset_steps(scheme: Scheme) -> list[str]:
         "flags |= offset.y;",
     ]
 
-
+# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #cd40c1f8
 def _scale_for(scheme: Scheme, saturate: bool, by_reciprocal: bool) -> str:
     divisor = "product(from_scale(rounded.x), tensor_scale[0])" if scheme.tensor_scale else "from_scale(rounded.x)"
     refused = 0 if saturate or scheme.tensor_scale else OVERFLOW | INFINITE
+    estimate = "2u * ONE - size" if _divides_exactly(scheme) else "bitcast<u32>(1.0 / bitcast<f32>(size))"
+    inverse = ["let usable = size - LEAST < MOST - LEAST;", f"let inverse = {estimate};"]
     if by_reciprocal:
         inverse = ["let inverse = quotient(ONE, size);", "let usable = inverse < INF;"]
-    else:
-        inverse = [
-            "let usable = size - LEAST < MOST - LEAST;",
-            "let inverse = "
-            + ("2u * ONE - size;" if _divides_exactly(scheme) else "bitcast<u32>(1.0 / bitcast<f32>(size));"),
-        ]
     steps = [
         "let lost = max(lowest & ~SIGN, highest & ~SIGN) >= INF;",
         "var low = select(lowest, 0u, lost);",
@@ -145,7 +131,7 @@ def _scale_for(scheme: Scheme, saturate: bool, by_reciprocal: bool) -> str:
     ]
     return function("scale_for(lowest: u32, highest: u32) -> Scale", steps)
 
-# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #913e7bcf
+# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #134f5fae
 _SLACK = 8  # units in the last place by which a product with the hardware's reciprocal may miss the quotient
 
 
@@ -157,11 +143,9 @@ def _quick_steps(scheme: Scheme, rounding: str, by_reciprocal: bool) -> list[str
     "Steps from `x` to a `sign` and a `size` that rounds as the exact result does."
     element = scheme.element
     if by_reciprocal:
-        less = (
-            "apart(bitcast<f32>(x) - bitcast<f32>(scale.minimum))"
-            if scheme.decoding == "minimum"
-            else "bitcast<f32>(x)"
-        )
+        less = "bitcast<f32>(x)"
+        if scheme.decoding == "minimum":
+            less = f"apart({less} - bitcast<f32>(scale.minimum))"
         return [
             f"let shifted = apart({less} * bitcast<f32>(scale.inverse)) + bitcast<f32>(scale.zero);",
             "let size = u32(max(bitcast<i32>(shifted), 0));  // every negative value has code 0",
@@ -180,7 +164,7 @@ def _quick_steps(scheme: Scheme, rounding: str, by_reciprocal: bool) -> list[str
         steps.append(f"if {close} {{ size = normal_quotient(x & ~SIGN, scale.divisor & ~SIGN); }}")
     return [*steps, "let sign = (x ^ scale.divisor) & select(0u, SIGN, (scale.divisor << 1u) != 0u);"]
 
-
+# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #7fd85f34
 def _finish(scheme: Scheme, by_reciprocal: bool) -> list[str]:
     "Steps from a `sign` bit and a rounded `magnitude` to the code, and how far that is from the code of zero."
     element = scheme.element
@@ -193,8 +177,8 @@ def _finish(scheme: Scheme, by_reciprocal: bool) -> list[str]:
         f"return bitcast<vec2<u32>>(vec2(whole{f' & {(1 << element.bits) - 1}' * element.signed}, whole ^ origin));",
     ]
 
-
-def _on_grid(scheme: Scheme, rounding: str) -> list[str]:
+# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #a1301389
+def _on_grid(scheme: Scheme, rounding: str) -> str:
     target, by_reciprocal = scheme.element.grid, uses_reciprocal(scheme, rounding)
     exact = "exact_quotient(x, scale.divisor)"
     if by_reciprocal:
@@ -210,21 +194,16 @@ def _on_grid(scheme: Scheme, rounding: str) -> list[str]:
     # A product that the hardware flushes would round to zero anyway, but only in the nearest modes.
     tiny_is_zero = rounding.startswith("nearest") and target.smallest_subnormal > 2.0**-58
     quick, directed = _quick_steps(scheme, rounding, by_reciprocal), rounding in ("up", "down")
-    return [
-        encoder("element", target, rounding, saturate=True),
-        function("apart(x: f32) -> f32", ["return bitcast<f32>(bitcast<u32>(x) ^ params.zero);"]),
-        function("finish(sign: u32, magnitude: u32, scale: Scale) -> vec2<u32>", _finish(scheme, by_reciprocal)),
-        function(_ANY_CODE, any_code),
-        function(_IS_ORDINARY, ["return scale.ordinary" + " && moderate(least)" * (not tiny_is_zero) + ";"]),
-        function(
-            _ORDINARY_CODE,
-            [*quick, f"return finish(sign, element_clamped(size{' | sign' * directed}, random), scale);"],
-        ),
-    ]
+    quick.append(f"return finish(sign, element_clamped(size{' | sign' * directed}, random), scale);")
+    return (
+        encoder("element", target, rounding, saturate=True)
+        + function("apart(x: f32) -> f32", ["return bitcast<f32>(bitcast<u32>(x) ^ params.zero);"])
+        + function("finish(sign: u32, magnitude: u32, scale: Scale) -> vec2<u32>", _finish(scheme, by_reciprocal))
+        + _lanes(any_code, "scale.ordinary" + " && moderate(least)" * (not tiny_is_zero), quick)
+    )
 
-
-def _by_table(scheme: Scheme) -> list[str]:
-    "An element without a grid has no quick lane."
+# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #f281f9be
+def _by_table(scheme: Scheme) -> str:
     any_code = [
         "let size = scale.divisor & ~SIGN;",
         "let unrounded = select(0u, exact_quotient(x, scale.divisor), size <= INF && size != 0u);",
@@ -232,18 +211,15 @@ def _by_table(scheme: Scheme) -> list[str]:
         f"let kept = select(0u, {NONZERO_OUT}u, (unrounded << 1u) != 0u && (from_element(code) << 1u) != 0u);",
         f"return vec2(code, select(0u, {NONZERO_IN}u, (x << 1u) != 0u) | kept);",
     ]
-    return [
-        table_encoder("to_element", scheme.element) + decoder("from_element", scheme.element),
-        function(_ANY_CODE, any_code),
-        function(_IS_ORDINARY, ["return false;"]) + function(_ORDINARY_CODE, ["return vec2(0u);"]),
-    ]
+    tables = table_encoder("to_element", scheme.element) + decoder("from_element", scheme.element)
+    return tables + _lanes(any_code, "false", ["return vec2(0u);"])
 
-
+# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #aedf86d4
 def scaling(fmt: Format | Scheme, rounding: str, saturate: bool) -> str:
-    "WGSL for the functions in the table above. A plain format has no `scale_for`, and ignores its `Scale`."
+    "WGSL for `any_code`, `is_ordinary`, `ordinary_code` and a scheme's `scale_for`. It needs `arithmetic`."
     if isinstance(fmt, Format):
-        return _SCALE + "".join(_plain(fmt, rounding, saturate))
+        return _SCALE + _plain(fmt, rounding, saturate)
     check_rounding(fmt, rounding)
     scales = encoder("to_scale", fmt.scale, saturate=True) + decoder("from_scale", fmt.scale)
     elements = _on_grid(fmt, rounding) if fmt.element.grid else _by_table(fmt)
-    return "".join([_SCALE, scales, _scale_for(fmt, saturate, uses_reciprocal(fmt, rounding)), *elements])
+    return _SCALE + scales + _scale_for(fmt, saturate, uses_reciprocal(fmt, rounding)) + elements
