@@ -255,7 +255,7 @@ def test_datasets_that_are_nearly_alike(tmp_path, libver):
 
 @pytest.mark.parametrize("chunks", [(1, 64, 64), (3, 8, 200), (1, 1, 7)])
 def test_rows_of_many_tiles_one_by_one(tmp_path, chunks):
-    """HDF5 reads the first rows. Later ones come from our own list of the chunks, and from bands that are kept."""
+    """HDF5 serves the small reads, and our own list of the chunks the large ones. Neither shares its buffers."""
     x = normal((20, 300, 250) if chunks[2] > 7 else (2, 300, 250))
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("x", data=x, chunks=chunks, shuffle=True)

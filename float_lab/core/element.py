@@ -24,10 +24,10 @@ class Element:
     bits: int  # the width of a code
     spec: str  # a lower-case name without colons, which `from_spec` reads back and files store
 
-    kinds: ClassVar[list[type["Element"]]] = []  # every subclass, the latest first
+    kinds: ClassVar[dict[str, type["Element"]]] = {}  # every subclass; one that is defined again keeps its place
 
     def __init_subclass__(cls) -> None:
-        Element.kinds.insert(0, cls)
+        Element.kinds[f"{cls.__module__}.{cls.__qualname__}"] = cls
 
     def value_of(self, code: int) -> float:
         "The number that `code` stands for."

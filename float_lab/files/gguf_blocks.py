@@ -26,7 +26,7 @@ _PLAIN: dict[int, StoredType] = {0: np.dtype("f4"), 1: np.dtype("f2"), 28: np.dt
 _PLAIN |= {24 + i: np.dtype(f"i{1 << i}") for i in range(4)}
 _PACKED = {2: SCHEMES["q4_0"], 3: SCHEMES["q4_1"], 8: SCHEMES["q8_0"], 39: SCHEMES["mxfp4"]}
 
-
+# %% ../../nbs/files/02_gguf_blocks.ipynb #98e1a157
 @jit
 def _pair_neighbours(blocks: np.ndarray, out: np.ndarray) -> None:
     first = blocks.shape[1] - 16
@@ -36,7 +36,7 @@ def _pair_neighbours(blocks: np.ndarray, out: np.ndarray) -> None:
             out[i, j] = (even & 15) | (odd << 4)
             out[i, j + 8] = (even >> 4) | (odd & 240)
 
-
+# %% ../../nbs/files/02_gguf_blocks.ipynb #0021dcec
 @dataclass(frozen=True)
 class _Columns:
     "One part of a packed tensor: `width` bytes from `first` on, in each block of `stride` bytes."
@@ -74,7 +74,7 @@ class _Decoded(LazyArray):
         if kind not in sizes:
             raise ValueError(f"tensor {name!r} has type {kind}, which the installed gguf package does not know")
         self._kind, (self._block, self._stride) = kind, sizes[kind]
-        self._data = file.span(name, offset, _block_count(name, shape, self._block) * self._stride)
+        self._data = file.extent(name, offset, _block_count(name, shape, self._block) * self._stride)
 
     @property
     def stored_as(self) -> str:
@@ -98,7 +98,7 @@ class _Decoded(LazyArray):
             raise ValueError(f"{self.source}: tensor {self.name!r}: gguf cannot decode {self.stored_as}") from None
         return out.reshape(-1)[start - low * self._block : stop - low * self._block]
 
-
+# %% ../../nbs/files/02_gguf_blocks.ipynb #176925e7
 def _gguf_package(name: str) -> Any:
     try:
         import gguf
@@ -106,17 +106,17 @@ def _gguf_package(name: str) -> Any:
         raise ImportError(f"tensor {name!r} has a type that needs the gguf package: pip install gguf") from None
     return gguf
 
-# %% ../../nbs/files/02_gguf_blocks.ipynb #176925e7
+# %% ../../nbs/files/02_gguf_blocks.ipynb #8946cc31
 def gguf_array(file: OpenFile, name: str, shape: tuple[int, ...], kind: int, offset: int, swapped: bool) -> LazyArray:
     "The tensor of GGML type `kind` at `offset`. `swapped` says that the file is big-endian."
     if kind in _PLAIN:
-        element = _PLAIN[kind]
-        data = file.span(name, offset, math.prod(shape) * stored_bits(element) // 8)
-        if swapped and isinstance(element, Format):
+        stored = _PLAIN[kind]
+        data = file.extent(name, offset, math.prod(shape) * stored_bits(stored) // 8)
+        if swapped and isinstance(stored, Format):
             data = ByteRanges(data.nbytes, _Columns(data, 2, 0, 2, swapped).read)
-        elif isinstance(element, np.dtype):
-            element = element.newbyteorder(">" if swapped else "<")
-        return flat_array(data, shape, element, name, file.source)
+        elif isinstance(stored, np.dtype):
+            stored = stored.newbyteorder(">" if swapped else "<")
+        return flat_array(data, shape, stored, name, file.source)
     if kind not in _PACKED:
         if swapped:
             raise ValueError(f"tensor {name!r} has type {kind}, which the gguf package decodes only as little-endian")
@@ -124,7 +124,7 @@ def gguf_array(file: OpenFile, name: str, shape: tuple[int, ...], kind: int, off
     scheme, count = _PACKED[kind], _block_count(name, shape, 32)
     widths = {"scales": scheme.scale.bits // 8, "offsets": scheme.offset_bits // 8, "codes": 4 * scheme.element.bits}
     stride, first, parts = sum(widths.values()), 0, {}
-    data = file.span(name, offset, count * stride)
+    data = file.extent(name, offset, count * stride)
     for part, width in widths.items():
         if width:
             parts[part] = ByteRanges(count * width, _Columns(data, stride, first, width, swapped).read)

@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 HEADERS = ["tensor", "shape", "type", "bits", "size"]
 
-
+# %% ../../nbs/files/03_listing.ipynb #8044e478
 def entries_of(tensors: Mapping[str, Any]) -> list[Entry]:
     "An entry for each lazy array, `Quantized` or NumPy array."
     return [

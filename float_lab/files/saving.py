@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-import numpy as np
 
 from ..core.interrupts import holding_interrupts
 from .file_type import Cargo, FileType, Target, file_types
@@ -29,13 +28,8 @@ from ..storage.lazy import LazyArray, check_claims
 def type_to_write(path: Path, source: File | None = None) -> FileType:
     "The type of file that `path` names."
     kind = next((kind for kind in file_types() if path.name.lower().endswith(kind.suffixes)), None)
-    if (
-        kind is None
-        and source is not None
-        and path.suffix.lower() == source.path.suffix.lower()
-        and source.path.is_file()
-    ):
-        kind = source.type
+    if kind is None and source is not None and source.path.is_file():
+        kind = source.type if path.suffix.lower() == source.path.suffix.lower() else None
     if kind is None or kind.write is None:
         cause = f"{kind.name} files are only read" if kind else "its suffix names no type of file"
         usual = ", ".join(sorted(suffix for kind in file_types() if kind.write for suffix in kind.suffixes))
@@ -85,16 +79,13 @@ def _flattened(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             raise TypeError(f"a tensor's name is a string, not {name!r}")
         if "\0" in name:
             raise ValueError(f"a tensor's name cannot hold a null character, as {name!r} does")
-        if type(value) is not np.ndarray and isinstance(value, Mapping):
+        if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{name}/")
         else:
-            yield (
-                prefix + name,
-                value,
-                own_attrs(value) or (tensors.attrs_of(name) if isinstance(tensors, Tensors) else {}),
-            )
+            loaded_with = tensors.attrs_of(name) if isinstance(tensors, Tensors) else {}
+            yield prefix + name, value, own_attrs(value) or loaded_with
 
-
+# %% ../../nbs/files/05_saving.ipynb #5c348d47
 def _cargo_of(tensors: Mapping[str, Any], attrs: Mapping[str, Any] | None) -> Cargo:
     if isinstance(tensors, File):
         return Cargo(dict(tensors), attrs, lambda name: tensors[name].attrs, tensors.contents)
@@ -124,10 +115,8 @@ def save(
 ) -> None:
     "Write tensors to a file. Whatever goes wrong, the old file stays whole."
     path, xarray = absolute(path), sys.modules.get("xarray")
-    kind, only_name = (
-        type_to_write(path, tensors if isinstance(tensors, File) else None),
-        path.name.split(".")[0] or "data",
-    )
+    kind = type_to_write(path, tensors if isinstance(tensors, File) else None)
+    only_name = path.name.split(".")[0] or "data"  # for a single array
     options = checked_options(
         kind, dict(gzip=gzip, shuffle=shuffle, checksum=checksum, nbit=nbit, shard_size=shard_size)
     )

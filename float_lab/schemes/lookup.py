@@ -64,7 +64,7 @@ def _parse_scheme(name: str) -> Scheme | None:
         if element := parse_format("e4m3fn" if match[1] == "fp8" else match[1]):
             return Scheme(element, block_size=_block(match[2]), name=name)
     elif match := re.fullmatch(r"([^:]+):([^:]+):([^:]+):([^:]+)(:global)?", name):
-        kind = next(filter(None, (each.from_spec(match[1]) for each in Element.kinds)), match[1])
+        kind = next(filter(None, (each.from_spec(match[1]) for each in Element.kinds.values())), match[1])
         scheme = Scheme(kind, match[2], _block(match[3]), match[4], bool(match[5]))
         return _BY_SPEC.get(scheme.spec, scheme)
     return None

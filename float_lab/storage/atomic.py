@@ -31,7 +31,7 @@ def check_target(target: Path, overwrite: bool) -> None:
     if _is_locked(target):
         raise BlockingIOError(f"{target} is open for writing in a program: close it there first")
 
-
+# %% ../../nbs/storage/01_atomic.ipynb #6cdcfc11
 def _is_locked(path: Path) -> bool:
     try:
         with path.open("rb") as file:

@@ -16,6 +16,19 @@ import numpy as np
 TYPES_KEY = "float_lab_types"
 
 # %% ../../nbs/storage/02_metadata.ipynb #31fd2dfb
+def _plain(value: Any) -> Any:
+    "Bytes, a path or a NumPy value as something that JSON can hold."
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.ndarray | np.generic):
+        is_opaque = value.dtype.kind == "V" and not value.dtype.names
+        if value.dtype != np.longdouble and not is_opaque:
+            return value.tolist()
+    raise TypeError(f"this type of file holds text, numbers, lists and dicts, and not {type(value).__name__}")
+
+# %% ../../nbs/storage/02_metadata.ipynb #e37fa2ba
 def attrs_to_text(attrs: Mapping[str, Any]) -> dict[str, str]:
     "`attrs` with every value as a string."
     text, types = {}, {}
@@ -33,13 +46,16 @@ def attrs_to_text(attrs: Mapping[str, Any]) -> dict[str, str]:
         types[key] = value.dtype.name if numeric else "json"
     return text | ({TYPES_KEY: json.dumps(types)} if types else {})
 
-
+# %% ../../nbs/storage/02_metadata.ipynb #ff852a43
 def is_plain(value: Any) -> bool:
     "Whether an attribute's value can be stored as text. One that points into its file, for instance, cannot."
     try:
         return bool(attrs_to_text({"value": value}))
     except TypeError:
         return False
+
+# %% ../../nbs/storage/02_metadata.ipynb #8a1e0fa9
+_NUMERIC = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQefdg"}
 
 
 def attrs_from_text(text: Any) -> dict[str, Any]:
@@ -55,23 +71,6 @@ def attrs_from_text(text: Any) -> dict[str, Any]:
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(f"the metadata does not match its entry {TYPES_KEY!r}: {error}") from None
     return attrs
-
-# %% ../../nbs/storage/02_metadata.ipynb #e37fa2ba
-_NUMERIC = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQefdg"}
-
-
-def _is_opaque(value: np.ndarray | np.generic) -> bool:
-    return value.dtype.kind == "V" and not value.dtype.names
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype != np.longdouble and not _is_opaque(value):
-        return value.tolist()
-    raise TypeError(f"this type of file holds text, numbers, lists and dicts, and not {type(value).__name__}")
 
 # %% ../../nbs/storage/02_metadata.ipynb #2a80b1e3
 def parse_object(data: bytes, what: str) -> dict[str, Any]:

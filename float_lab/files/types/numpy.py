@@ -13,7 +13,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -24,16 +24,16 @@ from ...core.interrupts import checkpoint
 from ...core.ranges import flat_boxes
 from ..file_type import Cargo, Contents, FileType, Opener, Target, register
 from ...storage.flat import FlatArray, OpenFile, byte_slabs, checked_shape, memory_slabs, stored_type_of
-from ...storage.lazy import SLAB, ByteRanges, LazyArray
+from ...storage.lazy import READ_BUDGET, SLAB, ByteRanges, LazyArray, joined
 from ...storage.metadata import attrs_from_text, attrs_to_text, parse_object
 
 # %% ../../../nbs/files/types/04_numpy.ipynb #89bb7a7e
 def read_npy(file: OpenFile, opener: Opener) -> Contents:
     "The one array of a .npy file, named after the file."
     name = file.path.stem
-    return Contents({name: _array_in(file.span(name, 0, file.size), name, file.source)})
+    return Contents({name: _array_in(file.extent(name, 0, file.size), name, file.source)})
 
-
+# %% ../../../nbs/files/types/04_numpy.ipynb #5af06b5a
 def _array_in(data: ByteRanges, name: str, source: str, kind: type[FlatArray] = FlatArray) -> LazyArray:
     start = data[:12].tobytes()
     width = 2 if start[6:7] == b"\x01" else 4
@@ -61,14 +61,13 @@ def _array_in(data: ByteRanges, name: str, source: str, kind: type[FlatArray] = 
         return FortranArray(kind(values, shape[::-1], dtype, name, source))
     return kind(values, shape, dtype, name, source)
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #d684d349
+# %% ../../../nbs/files/types/04_numpy.ipynb #1fb44f0d
 _MAGIC = [npy.MAGIC_PREFIX + bytes([version]) for version in (1, 2, 3)]
 _HEADER_LIMIT = 1 << 20  # room for a record of 40,000 fields; parsing takes a hundred times as much memory
 
 
-@lru_cache(maxsize=256)  # the arrays of an archive mostly share a few headers
 def _parse_header(text: bytes, utf8: bool) -> tuple[tuple[int, ...], bool, np.dtype]:
-    if utf8:  # NumPy's public parser takes Latin-1, in which escapes spell the same names
+    if utf8:
         text = text.decode().encode("ascii", "backslashreplace")
     return npy.read_array_header_2_0(io.BytesIO(len(text).to_bytes(4, "little") + text), max_header_size=len(text))
 
@@ -76,7 +75,7 @@ def _parse_header(text: bytes, utf8: bool) -> tuple[tuple[int, ...], bool, np.dt
 def _shifted(data: ByteRanges, offset: int, start: int, stop: int) -> np.ndarray:
     return data.read(offset + start, offset + stop)
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #f784578c
+# %% ../../../nbs/files/types/04_numpy.ipynb #6653fab3
 class FortranArray(LazyArray):
     "The transpose of the array `stored`."
 
@@ -91,19 +90,18 @@ class FortranArray(LazyArray):
         return self._stored.gather(picks[::-1]).T[rest]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        pieces = [self[box].ravel() for box in flat_boxes(self.shape, start, stop)]
-        return pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, self.dtype), *pieces])
+        return joined([self[box].ravel() for box in flat_boxes(self.shape, start, stop)], self.dtype)
 
     def load(self) -> np.ndarray:
         return np.asarray(self._stored.load()).T
 
     def slabs(self, size: int = SLAB) -> Iterator[np.ndarray]:
-        band = max((32 * SLAB) // self.dtype.itemsize, 1)
-        for start in range(0, self.size, band):
-            for box in flat_boxes(self.shape, start, min(start + band, self.size)):
+        step = max(READ_BUDGET // self.dtype.itemsize, 1)
+        for start in range(0, self.size, step):
+            for box in flat_boxes(self.shape, start, min(start + step, self.size)):
                 yield from memory_slabs(self[box], size)
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #60dd37ff
+# %% ../../../nbs/files/types/04_numpy.ipynb #7c6d9dc3
 class _ZippedArray(FlatArray):
     is_seekable = False  # it is inflated, and its checksum taken, from start to end
 
@@ -119,7 +117,7 @@ class _Cursor:
         self._at += found.size
         return found.tobytes()
 
-
+# %% ../../../nbs/files/types/04_numpy.ipynb #e4b40d60
 class _Member:
     "The bytes of one member of a zip archive."
 
@@ -140,20 +138,20 @@ class _Member:
         while at < stop:
             checkpoint()
             try:
-                piece = np.frombuffer(stream.read(min((start if at < start else stop) - at, 1 << 20)), np.uint8)
+                data = np.frombuffer(stream.read(min((start if at < start else stop) - at, 1 << 20)), np.uint8)
             except (zipfile.BadZipFile, zlib.error, EOFError) as error:
                 cause = "its checksum is wrong" if "CRC" in str(error) else str(error) or "its data ends early"
                 raise ValueError(f"{self._label} is damaged: {cause}") from None
-            if not piece.size:
+            if not data.size:
                 raise ValueError(f"{self._label} is damaged: its data ends early")
             if at >= start:
-                out[at - start : at - start + piece.size] = piece
-            at += piece.size
+                out[at - start : at - start + data.size] = data
+            at += data.size
         if 1 << 16 <= at < self._info.file_size:  # thousands of idle decompressors would add up
             self._idle["stream"] = stream, at
         return out
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #fb7a1207
+# %% ../../../nbs/files/types/04_numpy.ipynb #45ee5c4c
 _ATTRS = "float_lab_attrs.json"
 _COMMENT = b"float_lab attrs "
 
@@ -168,7 +166,7 @@ def read_npz(file: OpenFile, opener: Opener) -> Contents:
     if any(info.filename.endswith(".pkl") for info in members):
         raise ValueError("it is a pickled PyTorch checkpoint, and pickles are never loaded: save it as safetensors")
     # zipfile checks neither the count of members nor the length of the comment in the archive's last record.
-    mark, *counts, length = struct.unpack("<4s4xHH8xH", file.span("", file.size - len(comment) - 22, 22)[:].tobytes())
+    mark, *counts, length = struct.unpack("<4s4xHH8xH", file.extent("", file.size - len(comment) - 22, 22)[:].tobytes())
     is_whole = mark == b"PK\x05\x06" and set(counts) <= {len(members), 0xFFFF} and length == len(comment)
     if not is_whole or sum(info.compress_size for info in members) > file.size:
         raise ValueError("the directory of the zip archive is damaged")
@@ -182,27 +180,27 @@ def read_npz(file: OpenFile, opener: Opener) -> Contents:
     contents.attrs = attrs_from_text(parse_object(text, "the list of attributes"))
     return contents
 
-
+# %% ../../../nbs/files/types/04_numpy.ipynb #6d1df00c
 def _member_bytes(file: OpenFile, info: zipfile.ZipInfo, name: str) -> ByteRanges:
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 1:
         raise ValueError(f"tensor {name!r} is encrypted, or compressed in a way that NumPy does not write")
     spelled = info.orig_filename.encode("utf-8" if info.flag_bits & 0x800 else "cp437")
-    local = file.span(name, max(info.header_offset, 0), 30 + len(spelled))[:].tobytes()
+    local = file.extent(name, max(info.header_offset, 0), 30 + len(spelled))[:].tobytes()
     most = info.compress_size * (1032 if info.compress_type else 1)  # deflate cannot shrink data further
     if local[:4] != b"PK\x03\x04" or local[30:] != spelled or info.file_size > most:
         raise ValueError(f"tensor {name!r} does not match the archive's directory")
     start = max(info.header_offset, 0) + 30 + sum(struct.unpack("<HH", local[26:30]))
-    member = _Member(file.span(name, start, info.compress_size), info, f"{file.source}: tensor {name!r}")
+    member = _Member(file.extent(name, start, info.compress_size), info, f"{file.source}: tensor {name!r}")
     return ByteRanges(info.file_size, member.read)
 
 # %% ../../../nbs/files/types/04_numpy.ipynb #45d3efc2
-def numpy_refusal(element: Any, size: int) -> str | None:
+def numpy_refusal(stored: Any, size: int) -> str | None:
     "Why a NumPy file cannot hold values of a NumPy type, format or scheme; None if it can."
-    if not isinstance(element, np.dtype):
-        return f"NumPy has no type for {element}; its floats are fp64, fp32 and fp16"
-    return "Python objects would be pickled" if element.hasobject and element.kind != "O" else None
+    if not isinstance(stored, np.dtype):
+        return f"NumPy has no type for {stored}; its floats are fp64, fp32 and fp16"
+    return "Python objects would be pickled" if stored.hasobject and stored.kind != "O" else None
 
-
+# %% ../../../nbs/files/types/04_numpy.ipynb #a08e427b
 def write_npy(target: Target, cargo: Cargo) -> None:
     "Write the only array of `cargo`."
     attrs = cargo.flat_attrs(target.losses)
@@ -227,15 +225,7 @@ def write_npz(target: Target, cargo: Cargo) -> None:
         elif attrs:
             archive.comment = _COMMENT + text
 
-
-def _begins(*signatures: bytes) -> Any:
-    return lambda file, head: head.startswith(signatures)
-
-
-NPY = register(FileType("npy", _begins(npy.MAGIC_PREFIX), read_npy, (".npy",), write_npy, numpy_refusal))
-NPZ = register(FileType("npz", _begins(b"PK\x03\x04", b"PK\x05\x06"), read_npz, (".npz",), write_npz, numpy_refusal))
-
-
+# %% ../../../nbs/files/types/04_numpy.ipynb #5e8a00b1
 def _write_array(file: IO[bytes], name: str, array: np.ndarray | LazyArray) -> None:
     if array.dtype.kind == "O":  # HDF5's strings need no pickle
         objects = np.asarray(array)
@@ -255,3 +245,11 @@ def _write_array(file: IO[bytes], name: str, array: np.ndarray | LazyArray) -> N
     file.write(npy.magic(version, 0) + len(text).to_bytes(width, "little") + text)
     for slab in byte_slabs(array):
         file.write(slab)
+
+# %% ../../../nbs/files/types/04_numpy.ipynb #bf99442d
+def _begins(*signatures: bytes) -> Any:
+    return lambda file, head: head.startswith(signatures)
+
+
+NPY = register(FileType("npy", _begins(npy.MAGIC_PREFIX), read_npy, (".npy",), write_npy, numpy_refusal))
+NPZ = register(FileType("npz", _begins(b"PK\x03\x04", b"PK\x05\x06"), read_npz, (".npz",), write_npz, numpy_refusal))

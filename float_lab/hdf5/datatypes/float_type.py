@@ -25,12 +25,12 @@ _CHOICES = {
     "inner_padding": _PADS,
 }
 
-
+# %% ../../../nbs/hdf5/datatypes/01_float_type.ipynb #c8538beb
 @dataclass(frozen=True, kw_only=True)
 class FloatType:
     "The fields of an HDF5 floating-point datatype. `datatype` checks them and builds it."
 
-    size: int  # bytes in an element
+    size: int  # bytes in a cell
     precision: int  # significant bits
     sign_position: int
     exponent_position: int
@@ -103,27 +103,7 @@ def _bias(kind: h5t.TypeFloatID) -> int:
 
 # %% ../../../nbs/hdf5/datatypes/01_float_type.ipynb #87f095ac
 def _check(t: FloatType) -> None:
-    top = t.offset + t.precision
-    if not 1 <= t.size <= 32:
-        raise ValueError(f"size must be from 1 to 32 bytes, not {t.size}")
-    if t.offset < 0 or t.precision < 1 or top > 8 * t.size:
-        raise ValueError(f"precision {t.precision} at offset {t.offset} does not fit a size of {8 * t.size} bits")
-    if min(t.exponent_bits, t.mantissa_bits) < 1:
-        raise ValueError("HDF5 cannot reopen a type with no exponent_bits or no mantissa_bits")
-    spans = {
-        "sign": range(t.sign_position, t.sign_position + 1),
-        "exponent": range(t.exponent_position, t.exponent_position + t.exponent_bits),
-        "mantissa": range(t.mantissa_position, t.mantissa_position + t.mantissa_bits),
-    }
-    for name, bits in spans.items():
-        if bits.start < t.offset or bits.stop > top:
-            raise ValueError(
-                f"the {name} (bits {bits[0]} to {bits[-1]}) lies outside the significant bits, {t.offset} to "
-                f"{top - 1}; positions include the offset"
-            )
-    for (first, a), (second, b) in itertools.combinations(spans.items(), 2):
-        if max(a.start, b.start) < min(a.stop, b.stop):
-            raise ValueError(f"the {first} and the {second} overlap at bit {max(a.start, b.start)}")
+    _check_positions(t)
     if not 1 <= t.bias < 2**32:
         raise ValueError(f"bias must be from 1 to 2**32 - 1, not {t.bias}: h5py cannot read any other")
     if t.normalisation == "msbset":
@@ -132,3 +112,27 @@ def _check(t: FloatType) -> None:
         raise ValueError('byte_order must be "little" or "big": HDF5 has VAX order only for its own two VAX types')
     if "background" in (t.low_padding, t.high_padding, t.inner_padding):
         raise ValueError('padding must be "zero" or "one": HDF5 cannot store "background" in a file')
+
+# %% ../../../nbs/hdf5/datatypes/01_float_type.ipynb #9c517219
+def _check_positions(t: FloatType) -> None:
+    top = t.offset + t.precision
+    if not 1 <= t.size <= 32:
+        raise ValueError(f"size must be from 1 to 32 bytes, not {t.size}")
+    if t.offset < 0 or t.precision < 1 or top > 8 * t.size:
+        raise ValueError(f"precision {t.precision} at offset {t.offset} does not fit a size of {8 * t.size} bits")
+    if min(t.exponent_bits, t.mantissa_bits) < 1:
+        raise ValueError("HDF5 cannot reopen a type with no exponent_bits or no mantissa_bits")
+    places = {
+        "sign": range(t.sign_position, t.sign_position + 1),
+        "exponent": range(t.exponent_position, t.exponent_position + t.exponent_bits),
+        "mantissa": range(t.mantissa_position, t.mantissa_position + t.mantissa_bits),
+    }
+    for name, bits in places.items():
+        if bits.start < t.offset or bits.stop > top:
+            raise ValueError(
+                f"the {name} (bits {bits[0]} to {bits[-1]}) lies outside the significant bits, {t.offset} to "
+                f"{top - 1}; positions include the offset"
+            )
+    for (first, a), (second, b) in itertools.combinations(places.items(), 2):
+        if max(a.start, b.start) < min(a.stop, b.stop):
+            raise ValueError(f"the {first} and the {second} overlap at bit {max(a.start, b.start)}")

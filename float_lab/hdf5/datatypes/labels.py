@@ -10,7 +10,6 @@ __all__ = ['LABEL', 'VERSION', 'label_text', 'write_label', 'read_label', 'entry
 import copy
 import json
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,28 +31,22 @@ def label_text(**entries: Any) -> bytes:
 
 def write_label(owner: Any, text: bytes) -> None:
     "Attach a label to the identifier `owner`."
-    kind = _string_type(len(text))
-    h5a.create(owner, LABEL.encode(), kind, _SCALAR).write(np.array(text), mtype=kind)
+    kind = h5t.py_create(np.dtype(f"S{len(text)}"))
+    h5a.create(owner, LABEL.encode(), kind, h5s.create(h5s.SCALAR)).write(np.array(text), mtype=kind)
 
-
+# %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #8137330f
 def read_label(owner: Any) -> dict[str, Any]:
     "The label of the identifier `owner`; empty if it has none."
     if not h5a.exists(owner, LABEL.encode()):
         return {}
     attribute = h5a.open(owner, LABEL.encode())
     kind = attribute.get_type()
-    is_text = isinstance(kind, h5t.TypeStringID)
-    if is_text and not kind.is_variable_str() and attribute.get_storage_size() == (size := kind.get_size()):
-        text = np.empty((), f"S{size}")
-        attribute.read(text, mtype=kind)
-    elif is_text and attribute.shape in ((), (1,)):
-        text = np.empty(attribute.shape, kind.dtype)
-        attribute.read(text)
-    else:
+    if not isinstance(kind, h5t.TypeStringID) or attribute.shape not in ((), (1,)):
         raise ValueError(f"its {LABEL} attribute is not one string")
+    attribute.read(text := np.empty(attribute.shape, kind.dtype))
     return _parsed(text.item())
 
-
+# %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #2309c691
 def _parsed(text: bytes | str) -> dict[str, Any]:
     "The entries of a label, if this release knows its version."
     try:
@@ -74,14 +67,6 @@ def entry(label: dict[str, Any], key: str, *kinds: type) -> Any:
         raise ValueError(f"its {LABEL} attribute has no valid {key!r}")
     return label[key]
 
-# %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #99fa14fc
-_SCALAR = h5s.create(h5s.SCALAR)
-
-
-@lru_cache(maxsize=64)
-def _string_type(size: int) -> h5t.TypeID:
-    return h5t.py_create(np.dtype(f"S{size}"))
-
 # %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #6d5646e1
 def tensor_label(layout: Layout) -> bytes:
     "The label of a tensor."
@@ -92,12 +77,19 @@ def tensor_label(layout: Layout) -> bytes:
         entries |= {"shape": list(map(int, layout.shape)), "axis": layout.axis, "merged": layout.merged}
     return label_text(**entries)
 
-
+# %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #3800f6da
 def labelled_format(label: dict[str, Any]) -> Format | Scheme:
     "The format or scheme that a label names."
-    return _renamed(entry(label, "format", str), entry(label, "name", str))
+    spec, name = entry(label, "format", str), entry(label, "name", str)
+    found = get_format(spec)
+    with suppress(ValueError):  # a known name brings back its rule too
+        found = named if (named := get_format(name)) == found else found
+    if found.name != name:
+        found = copy.copy(found)
+        vars(found)["name"] = name
+    return found
 
-
+# %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #7ce07d41
 def labelled_layout(label: dict[str, Any]) -> Layout:
     "The layout of a scaled tensor."
     scheme, shape = labelled_format(label), entry(label, "shape", list)
@@ -106,14 +98,3 @@ def labelled_layout(label: dict[str, Any]) -> Layout:
     if len(shape) > 64 or not all(type(length) is int and length < 2**63 for length in shape):
         raise ValueError(f"its {LABEL} attribute has no valid 'shape'")
     return Layout(tuple(shape), scheme, entry(label, "axis", int, type(None)), entry(label, "merged", int))
-
-
-@lru_cache(maxsize=256)
-def _renamed(spec: str, name: str) -> Format | Scheme:
-    found = get_format(spec)
-    with suppress(ValueError):  # a known name brings back its rule too
-        found = named if (named := get_format(name)) == found else found
-    if found.name != name:
-        found = copy.copy(found)
-        vars(found)["name"] = name
-    return found

@@ -7,7 +7,6 @@ __all__ = ['stored_type', 'is_netcdf', 'hdf5_type', 'disk_nbytes', 'hdf5_format'
 
 # %% ../../../nbs/hdf5/datatypes/04_mapping.ipynb #12dc60d3
 import os
-from functools import lru_cache
 from typing import Any
 
 import h5py
@@ -27,7 +26,6 @@ from ...schemes.scheme import Scheme
 _PREDEFINED = {(f.exponent_bits, f.mantissa_bits, f.bias): f for f in (e4m3fn, e3m2fn, e2m3fn, e2m1fn)}
 
 
-@lru_cache(maxsize=256)
 def stored_type(f: Format, netcdf: bool = False) -> FloatType:
     "The fields of the type in which `f` is stored, in any file or in one that netCDF is to read."
     wide = widening(f)
@@ -49,7 +47,7 @@ def stored_type(f: Format, netcdf: bool = False) -> FloatType:
         inner_padding="one" if (wide.exponent_bits, wide.mantissa_bits, wide.bias) in _PREDEFINED else "zero",
     )
 
-
+# %% ../../../nbs/hdf5/datatypes/04_mapping.ipynb #b2c6d9a3
 def is_netcdf(path: str | os.PathLike[str]) -> bool:
     "Whether a file's name says that netCDF is to read it."
     return os.fsdecode(path).lower().endswith((".nc", ".nc4"))
@@ -77,7 +75,7 @@ def hdf5_format(holder: Any) -> Format:
     t, label = FloatType.of(low), read_label(low) if in_file else {}
     return format_of(t, labelled_format(label) if label else None)
 
-
+# %% ../../../nbs/hdf5/datatypes/04_mapping.ipynb #8b2cf69c
 def format_of(t: FloatType, f: Format | Scheme | None) -> Format:
     "The format of numbers of type `t`, whose label, if they have one, names `f`."
     if t.normalisation != "implied" or t.byte_order == "vax":

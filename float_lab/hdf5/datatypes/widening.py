@@ -76,13 +76,13 @@ class Widening:
         wide_inf = ((1 << self.exponent_bits) - 1) << self.mantissa_bits
         return own, wide, specials, (int(f.sign_mask), 1 << (self.bits - 1), wide_inf)
 
-
+# %% ../../../nbs/hdf5/datatypes/02_widening.ipynb #fe03e526
 @lru_cache(maxsize=64)
 def widening(f: Format) -> Widening:
     "The `Widening` of `f`, with its tables kept from earlier calls."
     return Widening(f)
 
-# %% ../../../nbs/hdf5/datatypes/02_widening.ipynb #fe03e526
+# %% ../../../nbs/hdf5/datatypes/02_widening.ipynb #6a5b2f67
 @jit
 def _move(magnitude: int, source: tuple[int, int, int], target: tuple[int, int, int]) -> int:
     "A finite magnitude in other fields, cut short if they lack the bits. Each is (mantissa bits, bias, subnormals)."
@@ -101,7 +101,7 @@ def _move(magnitude: int, source: tuple[int, int, int], target: tuple[int, int, 
     lost = min(max(target[2] - exponent, 0), 41)
     return ((max(exponent, target[2]) - 1) << target[0]) + (significand >> lost >> (40 - target[0]))
 
-
+# %% ../../../nbs/hdf5/datatypes/02_widening.ipynb #7ea08bae
 @jit
 def _widen(code: int, rules: Any) -> int:
     own, wide, (max_code, inf, nan, has_payload, nan_is_zero), (sign_mask, wide_sign, wide_inf) = rules
@@ -112,7 +112,7 @@ def _widen(code: int, rules: Any) -> int:
         return sign | _move(magnitude, own, wide)
     return sign | wide_inf | ((magnitude - inf) << (wide[0] - own[0]) if has_payload else 1 << (wide[0] - 1))
 
-
+# %% ../../../nbs/hdf5/datatypes/02_widening.ipynb #14b00298
 @jit
 def _narrow(stored: int, rules: Any) -> int:
     "The code, or -1 if there is none."
@@ -126,7 +126,7 @@ def _narrow(stored: int, rules: Any) -> int:
     moved = inf if magnitude == wide_inf else _move(magnitude, wide, own)
     return sign | moved if 0 <= moved <= max(max_code, inf) and _widen(sign | moved, rules) == stored else -1
 
-
+# %% ../../../nbs/hdf5/datatypes/02_widening.ipynb #c852a5bc
 @jit
 def _widen_all(codes: np.ndarray, rules: Any, out: np.ndarray) -> None:
     for i in range(codes.size):
@@ -142,7 +142,7 @@ def _narrow_all(stored: np.ndarray, rules: Any, out: np.ndarray) -> bool:
         strays |= code < 0
     return strays
 
-
+# %% ../../../nbs/hdf5/datatypes/02_widening.ipynb #17a000ef
 @jit
 def _look_up(table: np.ndarray, indices: np.ndarray, out: np.ndarray) -> int:
     "Fill `out` from `table`, and return all that was found, OR-ed together."

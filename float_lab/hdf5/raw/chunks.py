@@ -33,27 +33,27 @@ def chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     cost = -(-length // rows) * (rows * row + 64.0 + 64 * (rows * row % 8 > 0))
     return (*(1,) * axis, int(rows[cost.argmin()]), *shape[axis + 1 :])
 
-
+# %% ../../../nbs/hdf5/raw/02_chunks.ipynb #15fd8209
 @dataclass(frozen=True)
 class ChunkGrid:
-    "Where the chunks of a dataset, or its bands of tiles, lie among its values in C order."
+    "Where the chunk rows of a dataset lie among its values in C order."
 
-    line: int  # values after which a new chunk starts in any case
-    length: int  # values in a full chunk
+    line: int  # values after which a new chunk row starts in any case
+    length: int  # values in a full chunk row
 
     @classmethod
     def of(cls, shape: tuple[int, ...], chunks: tuple[int, ...]) -> "ChunkGrid":
-        "The shortest runs that are made of whole chunks."
+        "The shortest flat ranges that are made of whole chunks."
         axis = next((axis for axis, side in enumerate(chunks) if side > 1), len(shape) - 1)
         return cls(math.prod(shape[axis:]), chunks[axis] * math.prod(shape[axis + 1 :]))
 
     def index_of(self, position: int) -> int:
-        "The chunk that holds a value."
+        "The chunk row that holds a value."
         line, inside = divmod(position, self.line)
         return line * -(-self.line // self.length) + inside // self.length
 
     def start_of(self, index: int) -> int:
-        "The first value of a chunk, which is also the end of the one before."
+        "The first value of a chunk row, which is also the end of the one before."
         line, inside = divmod(index, -(-self.line // self.length))
         return line * self.line + inside * self.length
 
@@ -63,7 +63,7 @@ class Filters:
     "What happens to each chunk on its way to the disk."
 
     gzip: int | None = None  # a level from 1 to 9; True is 4
-    shuffle: bool = False  # group the bytes of the elements by significance, which helps gzip
+    shuffle: bool = False  # group the bytes of the values by significance, which helps gzip
     checksum: bool = False  # Fletcher-32, checked by every reader
     nbit: bool = True  # drop the padding of types that have any
 
@@ -89,7 +89,7 @@ class Filters:
 
 OUR_FILTERS = (FILTER_NBIT, FILTER_SHUFFLE, FILTER_DEFLATE, FILTER_FLETCHER32)
 
-
+# %% ../../../nbs/hdf5/raw/02_chunks.ipynb #cb35827d
 def undo_filter(code: int, data: np.ndarray, itemsize: int, limit: int) -> np.ndarray:
     "Undo shuffle, gzip or the checksum on a chunk that takes at most `limit` bytes."
     if code == FILTER_SHUFFLE:
@@ -109,20 +109,20 @@ def undo_filter(code: int, data: np.ndarray, itemsize: int, limit: int) -> np.nd
         raise ValueError("a gzip chunk is cut short, or larger than its shape allows")
     return np.frombuffer(inflated, np.uint8)
 
-# %% ../../../nbs/hdf5/raw/02_chunks.ipynb #9281e23e
+# %% ../../../nbs/hdf5/raw/02_chunks.ipynb #a05bcbe1
 def _transposed(data: np.ndarray, rows: int, columns: int) -> np.ndarray:
     "The bytes as a matrix, transposed; those left over stay at the end."
     if min(rows, columns) <= 1:
         return data
     out, used = np.empty_like(data), rows * columns
     source, target = data[:used].reshape(rows, columns), out[:used].reshape(columns, rows).T
-    for i in range(min(rows, columns)):  # one long strided copy for each byte of an element
+    for i in range(min(rows, columns)):  # one long strided copy for each byte of a value
         line = np.s_[i] if rows < columns else np.s_[:, i]
         target[line] = source[line]
     out[used:] = data[used:]
     return out
 
-
+# %% ../../../nbs/hdf5/raw/02_chunks.ipynb #de9a84b9
 def _checksum(data: np.ndarray) -> np.ndarray:
     return np.array([_fletcher32(data)], "<u4").view(np.uint8)
 
@@ -132,11 +132,11 @@ def _fletcher32(data: np.ndarray) -> int:
     "Two running sums of big-endian 16-bit words, modulo 65535. As in HDF5, a sum is 0 only if all words are."
     low = high = 0
     for start in range(0, data.size, 1 << 16):
-        block = data[start : start + (1 << 16)]
-        words = (block.size + 1) // 2
+        stretch = data[start : start + (1 << 16)]
+        words = (stretch.size + 1) // 2
         high += low * words
-        for i in range(block.size):
-            value: Any = np.int64(block[i]) << (8 - 8 * (i & 1))
+        for i in range(stretch.size):
+            value: Any = np.int64(stretch[i]) << (8 - 8 * (i & 1))
             low += value
             high += value * (words - (i >> 1))
         if low:

@@ -22,7 +22,12 @@ def _swapped(typing: Any, word: Any) -> Any:
     "A word with its bytes in the opposite order."
     return uint64(uint64), lambda context, builder, signature, args: builder.bswap(args[0])
 
-# %% ../../../nbs/hdf5/raw/01_nbit.ipynb #e59d393f
+# %% ../../../nbs/hdf5/raw/01_nbit.ipynb #50ce10a9
+def _group(width: int) -> tuple[int, ...]:
+    "One entry for each field that a word takes at a time."
+    return (0,) * (6 if width <= 9 else 3 if width <= 19 else 1)
+
+# %% ../../../nbs/hdf5/raw/01_nbit.ipynb #7371a55c
 @jit
 def _pack(fields: np.ndarray, first_bit: int, width: int, group: tuple[int, ...], out: np.ndarray) -> None:
     bit, step, stride = uint64(first_bit), uint64(width), uint64(width * len(group))
@@ -35,7 +40,7 @@ def _pack(fields: np.ndarray, first_bit: int, width: int, group: tuple[int, ...]
         poke(out, bit >> uint64(3), _swapped(waiting << (uint64(64) - stride - (bit & uint64(7)))))
         bit += stride
 
-
+# %% ../../../nbs/hdf5/raw/01_nbit.ipynb #805be7d8
 @jit
 def _unpack(data: np.ndarray, first_bit: int, width: int, group: tuple[int, ...], out: np.ndarray) -> None:
     bit, step, stride = uint64(first_bit), uint64(width), uint64(width * len(group))
@@ -45,11 +50,6 @@ def _unpack(data: np.ndarray, first_bit: int, width: int, group: tuple[int, ...]
             out[uint64(i * len(group) + j)] = word >> (uint64(64) - step)
             word <<= step
         bit += stride
-
-
-def _group(width: int) -> tuple[int, ...]:
-    "One entry for each field that a word takes at a time. numba knows a tuple's length, and unrolls loops over it."
-    return (0,) * (6 if width <= 9 else 3 if width <= 19 else 1)
 
 # %% ../../../nbs/hdf5/raw/01_nbit.ipynb #f41dac7a
 def nbit_size(count: int, width: int) -> int:
@@ -72,20 +72,16 @@ def nbit_pack(fields: np.ndarray, width: int, count: int) -> np.ndarray:
         _pack(last, whole * width, width, group, out)
     return out[:-8]
 
-
+# %% ../../../nbs/hdf5/raw/01_nbit.ipynb #dc3e3b7a
 def nbit_unpack(data: np.ndarray, width: int, count: int, first_bit: int = 0) -> np.ndarray:
     "`count` fields of `width` bits from the bytes `data`, as the narrowest unsigned type."
     if not 1 <= width <= WIDEST or min(count, first_bit) < 0 or first_bit + count * width > 8 * data.size:
         raise ValueError(f"an N-bit chunk of {data.size:,} bytes cannot hold {count:,} values of {width} bits")
     group = _group(width)
-    out = np.empty(-(-count // len(group)) * len(group), _DTYPES[width])
+    out = np.empty(-(-count // len(group)) * len(group), np.min_scalar_type((1 << width) - 1))
     safe = min(max((8 * data.size - 64 - first_bit) // width, 0), count) // len(group) * len(group)
     _unpack(data, first_bit, width, group, out[:safe])
     if safe < count:
         byte, bit = divmod(first_bit + safe * width, 8)
-        _unpack(np.concatenate([data[byte : byte + 24], _SLACK]), bit, width, group, out[safe:])
+        _unpack(np.concatenate([data[byte : byte + 24], np.zeros(8, np.uint8)]), bit, width, group, out[safe:])
     return out[:count]
-
-
-_SLACK = np.zeros(8, np.uint8)
-_DTYPES = [np.min_scalar_type((1 << width) - 1) for width in range(WIDEST + 1)]

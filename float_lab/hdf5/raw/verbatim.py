@@ -50,7 +50,7 @@ def _hdf5(name: str, result: Any, *arguments: Any) -> Callable[..., int]:
 
 _ID, _INT, _POINTER = ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
 
-# %% ../../../nbs/hdf5/raw/03_verbatim.ipynb #fc41e89e
+# %% ../../../nbs/hdf5/raw/03_verbatim.ipynb #45ddddc9
 def box_spaces(dataset: Any, box: Box) -> tuple[Any, Any]:
     "The dataspaces, in memory and in the file, for reading or writing a box of a low-level dataset."
     space = dataset.get_space()
@@ -58,7 +58,7 @@ def box_spaces(dataset: Any, box: Box) -> tuple[Any, Any]:
         space.select_hyperslab(tuple(side.start for side in box), box_shape(box))
     return h5s.create_simple(box_shape(box)), space
 
-
+# %% ../../../nbs/hdf5/raw/03_verbatim.ipynb #f03bac55
 @contextmanager
 def verbatim(low: Any, box: Box = ()) -> Iterator[np.ndarray]:
     "A low-level attribute, or a box of a dataset, as a row of bytes for each value. Pointers last for the block."
@@ -117,7 +117,7 @@ def referent(owner: Any, reference: np.ndarray) -> tuple[int | None, Any]:
     low, high = h5g.get_objinfo(dataset).objno
     return low + (high << 32), space
 
-
+# %% ../../../nbs/hdf5/raw/03_verbatim.ipynb #3eef12af
 def point_at(reference: np.ndarray, group: Any, name: bytes, selection: Any) -> None:
     "Make the bytes `reference` point at the object `name` in a low-level group, or at a selection in it."
     kind, space = (h5r.OBJECT, -1) if selection is None else (h5r.DATASET_REGION, selection.id)

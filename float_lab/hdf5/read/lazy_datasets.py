@@ -28,7 +28,7 @@ from ..datatypes.widening import TABLE_BITS
 from ..raw.chunks import CHUNK, OUR_FILTERS
 from ..raw.verbatim import has_pointers, verbatim
 from .dataset_info import Description
-from .nodes import FILE_ERRORS, Node, naming_errors
+from .nodes import Node, naming_errors
 from float_lab.hdf5.read.stored_bytes import (
     Chunked,
     Contiguous,
@@ -49,28 +49,26 @@ def _reading(method: Method) -> Method:
     @wraps(method)
     def guarded(self: "Hdf5Array", *args: Any) -> Any:
         try:
-            return method(self, *args)
-        except FILE_ERRORS:
             with naming_errors(self.source, self.name):
-                raise
+                return method(self, *args)
         finally:
             if not self.node.source.anchor.valid:
                 raise ValueError(f"{self.source}: tensor {self.name!r}: its file has been closed") from None
 
     return cast(Method, guarded)
 
-
+# %% ../../../nbs/hdf5/read/05_lazy_datasets.ipynb #b617143e
 @dataclass(frozen=True)
 class Extents:
     "Checked byte ranges of a file that hold one part of a tensor, in order, with no filter but N-bit."
 
     fd: int
     runs: list[tuple[int, int, int, int]]  # address, bytes, first value and count of values
-    nbit: bool  # whether each run is an N-bit stream; otherwise its elements are little-endian
+    nbit: bool  # whether each extent is an N-bit stream; otherwise its values are little-endian
     width: int  # bits of a stored value
     table: np.ndarray | None  # from a stored value to its code, if the two differ
 
-
+# %% ../../../nbs/hdf5/read/05_lazy_datasets.ipynb #3161a34c
 class Hdf5Array(LazyArray):
     "A lazy array in an HDF5 file."
 
@@ -101,7 +99,7 @@ class Hdf5Array(LazyArray):
     def __reduce__(self) -> Any:
         return self.reduced(self.name)
 
-
+# %% ../../../nbs/hdf5/read/05_lazy_datasets.ipynb #5b047255
 class DatasetArray(Hdf5Array):
     "A lazy array that is one dataset."
 
@@ -132,10 +130,10 @@ class DatasetArray(Hdf5Array):
         filters = {code for code, *_ in about.pipeline}
         ratio = 1 << 16 if filters - set(OUR_FILTERS) else 1100 if FILTER_DEFLATE in filters else 1
         stored = min(node.low.get_storage_size(), node.source.size)
-        most = 8 * stored * ratio // (about.element.width if about.element else 1)
+        most = 8 * stored * ratio // (about.cell.width if about.cell else 1)
         return max(self.size - most, 0) * self.dtype.itemsize
 
-# %% ../../../nbs/hdf5/read/05_lazy_datasets.ipynb #b617143e
+# %% ../../../nbs/hdf5/read/05_lazy_datasets.ipynb #5824c44a
 class StoredArray(DatasetArray):
     "A dataset of a NumPy type or of a custom float."
 
@@ -156,7 +154,7 @@ class StoredArray(DatasetArray):
     @_reading
     def read(self, start: int, stop: int) -> np.ndarray:
         storage = self._storage(stop - start)
-        if type(storage) is Contiguous and not self.layout and self.about.element.is_native:
+        if type(storage) is Contiguous and not self.layout and self.about.cell.is_native:
             return storage.read(start, stop).view(self.dtype)
         if type(storage) is Chunked and self.about.tiled and storage.dtype == self.dtype:
             return np.require(storage.read(start, stop), requirements="W")
@@ -176,11 +174,11 @@ class StoredArray(DatasetArray):
     @_reading
     def extents(self) -> dict[str, Extents] | None:
         about, fd, wide = self.about, self.node.source.fd, self.about.wide
-        runs, t = self._storage(self.size).plain_runs(), about.element.custom
-        usable = is_orderly(t) if about.packed else about.element.is_native
-        if runs is None or fd is None or not usable or (wide and wide.bits > TABLE_BITS):
+        found, t = self._storage(self.size).plain_extents(), about.cell.custom
+        usable = is_orderly(t) if about.packed else about.cell.is_native
+        if found is None or fd is None or not usable or (wide and wide.bits > TABLE_BITS):
             return None
-        return {"codes": Extents(fd, runs, about.packed, about.element.width, wide.table if wide else None)}
+        return {"codes": Extents(fd, found, about.packed, about.cell.width, wide.table if wide else None)}
 
     def _storage(self, count: int) -> Storage:
         "The storage from which to read `count` values. A few are left to HDF5, which keeps recent chunks."
@@ -192,22 +190,22 @@ class StoredArray(DatasetArray):
         return storage
 
     def _codes(self, fields: np.ndarray) -> np.ndarray:
-        element, wide = self.about.element, self.about.wide
-        ordered = fields if element.is_native else in_order(element.custom, fields)
+        cell, wide = self.about.cell, self.about.wide
+        ordered = fields if cell.is_native else in_order(cell.custom, fields)
         return wide.narrow(ordered) if wide else ordered
 
     def _decode(self, fields: np.ndarray, out: np.ndarray) -> None:
         if isinstance(f := self.format, Format):
             decode_codes(self._codes(fields), f, out)
         else:
-            out[...] = self._codes(fields).view(self.dtype) if self.about.element.custom else fields
+            out[...] = self._codes(fields).view(self.dtype) if self.about.cell.custom else fields
 
     @_reading
     def _packed(self, start: int, stop: int) -> np.ndarray:
         "A range of bytes of the densely packed codes."
         assert self.layout
         storage, bits = self._storage(stop - start), self.layout.fields["codes"][1]
-        if type(storage) is Contiguous and self.about.element.is_native and not self.about.wide:
+        if type(storage) is Contiguous and self.about.cell.is_native and not self.about.wide:
             return storage.read_bytes(start, stop)
         first, last = start // bits, -(-stop // bits)  # in groups of eight codes, which fill `bits` bytes
         out = np.empty((last - first) * bits, np.uint8)
@@ -289,7 +287,7 @@ class OtherArray(DatasetArray):
             raise
         return found[(slice(None),) * self.axes + box[self.axes :] or ...]
 
-
+# %% ../../../nbs/hdf5/read/05_lazy_datasets.ipynb #f9b7a522
 class ExternalArray(Hdf5Array):
     "Data in another file, which was not asked for. Its node is the group from which it was looked up."
 

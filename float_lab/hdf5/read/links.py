@@ -27,7 +27,7 @@ def path_of(name: str) -> str:
         raise ValueError(f"HDF5 cannot store the name {name!r}: it {'has a NUL character' if path else 'is empty'}")
     return path
 
-
+# %% ../../../nbs/hdf5/read/02_links.ipynb #5f2887f9
 def encoded(name: str) -> bytes:
     "A name as HDF5 holds it. Bytes that are not UTF-8 survive the round trip."
     return name.encode("utf-8", "surrogateescape")
@@ -52,7 +52,7 @@ class Elsewhere:
 
     what: str
 
-
+# %% ../../../nbs/hdf5/read/02_links.ipynb #c06c6cc5
 def resolve(here: Node, path: str, follow_external: bool = False) -> Node | Elsewhere | None:
     "What is at `path` under a group; None if there is nothing."
     steps, hops = deque(_steps(path)), 0
@@ -78,7 +78,7 @@ def resolve(here: Node, path: str, follow_external: bool = False) -> Node | Else
             return Elsewhere(f"a link to the file {decoded(group.links.get_val(name)[0])!r}")
     return here
 
-
+# %% ../../../nbs/hdf5/read/02_links.ipynb #ea3f67ad
 def _root(node: Node) -> Node:
     return Node(node.source, name=b"/")
 
@@ -99,7 +99,7 @@ class Link(NamedTuple):
     kind: int  # `h5l.TYPE_HARD`, `h5l.TYPE_SOFT` or `h5l.TYPE_EXTERNAL`
     found: Node | Elsewhere | None
 
-
+# %% ../../../nbs/hdf5/read/02_links.ipynb #8aa68c00
 def walk(root: Node, follow_external: bool = False) -> Iterator[tuple[str, Link]]:
     "Each link under a group, with its path."
     seen = {root.identity}
@@ -116,7 +116,7 @@ def walk(root: Node, follow_external: bool = False) -> Iterator[tuple[str, Link]
             seen.add(found.identity)
             stack.append((found, found.low, f"{prefix}{name}/", iter(_members(found.low))))
 
-
+# %% ../../../nbs/hdf5/read/02_links.ipynb #670362bd
 def is_folder(found: Node | Elsewhere | None) -> TypeGuard[Node]:
     "Whether `found` is a group, and not a scaled tensor. One with a bad label is a tensor, whose opening reports it."
     if not isinstance(found, Node) or found.kind != h5g.GROUP:
@@ -154,8 +154,9 @@ class Namer:
                 raise ValueError(f"the group already has {name!r}: pass overwrite=True to replace it")
         return path
 
-    def link(self, name: str, path: str, low: Any) -> None:
-        "Give `low` a path that `free_path` has given."
+    def link(self, name: str, low: Any) -> None:
+        "Give `low` the path for `name`, unless that is taken."
+        path = self.free_path(name)
         parent, _, last = path.rpartition("/")
         holder = self._group(name, parent, create=True)
         if self.replace and holder.links.exists(encoded(last)):
@@ -183,7 +184,7 @@ class Namer:
             holder = self.groups[here]
         return holder
 
-
+# %% ../../../nbs/hdf5/read/02_links.ipynb #2da2dcde
 ORDERED_GROUP = h5p.create(h5p.GROUP_CREATE)
 ORDERED_GROUP.set_obj_track_times(False)
 ORDERED_GROUP.set_link_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED)

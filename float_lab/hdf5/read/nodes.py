@@ -7,8 +7,9 @@ __all__ = ['FILE_ERRORS', 'naming_errors', 'Source', 'Node', 'attribute']
 
 # %% ../../../nbs/hdf5/read/01_nodes.ipynb #f8c1db12
 import os
-from contextlib import suppress
-from functools import cached_property, lru_cache
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 import h5py
@@ -22,19 +23,16 @@ from ..raw.verbatim import has_pointers
 FILE_ERRORS = (ValueError, OSError, RuntimeError, KeyError, TypeError, OverflowError)
 
 
-class naming_errors:
+@contextmanager
+def naming_errors(path: str, name: str | None = None) -> Iterator[None]:
     "A `with` block that turns whatever a bad file raises into a `ValueError` that names it."
-
-    def __init__(self, path: str, name: str | None = None) -> None:
-        self.path, self.name = path, name
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error and isinstance(error, FILE_ERRORS) and not str(error).startswith(f"{self.path}: "):
-            place = self.path if self.name is None else f"{self.path}: tensor {self.name!r}"
-            raise ValueError(f"{place}: {error.args[0] if isinstance(error, KeyError) else error}") from error
+    try:
+        yield
+    except FILE_ERRORS as error:
+        if str(error).startswith(f"{path}: "):
+            raise
+        place = path if name is None else f"{path}: tensor {name!r}"
+        raise ValueError(f"{place}: {error.args[0] if isinstance(error, KeyError) else error}") from error
 
 # %% ../../../nbs/hdf5/read/01_nodes.ipynb #5ac5250d
 class Source:
@@ -72,16 +70,15 @@ class Node:
         "The object's low-level identifier."
         return self.parent if self.name == b"." else self.source.open(self.parent, self.name)
 
-    @cached_property
+    @property
     def attribute_names(self) -> list[Any]:
         "In order of creation if the file records it, and as bytes if they are not UTF-8."
-        return list(_attributes(self.low)) if h5a.get_num_attrs(self.low) else []
+        return list(_attributes(self.low))
 
     @property
     def attrs(self) -> dict[str, Any]:
         "The attributes, without our label."
-        names = _attributes(self.low) if self.source.writable else self.attribute_names
-        return {name: attribute(self.low, name) for name in names if name != LABEL}
+        return {name: attribute(self.low, name) for name in self.attribute_names if name != LABEL}
 
 # %% ../../../nbs/hdf5/read/01_nodes.ipynb #99759627
 def attribute(low: Any, name: str | bytes) -> Any:

@@ -143,7 +143,7 @@ def open_in(group: Node, name: str, follow_external: bool = False, found: Found 
             return _tensor(group, found, name, follow_external)
     raise KeyError(f"{group.source.path} has no tensor {name!r}")
 
-
+# %% ../../../nbs/hdf5/read/06_reader.ipynb #353932b1
 def is_tensor(found: Found) -> bool:
     "Whether what a path leads to is listed as a tensor."
     if not isinstance(found, Node):
@@ -160,7 +160,7 @@ def _is_bare_dimension(low: Any) -> bool:
     text = attribute(low, "NAME") if h5py.h5a.exists(low, b"NAME") else None
     return isinstance(text, bytes) and text.startswith(b"This is a netCDF dimension but not a netCDF variable.")
 
-
+# %% ../../../nbs/hdf5/read/06_reader.ipynb #2cb51aa4
 def _tensor(group: Node, found: Node | Elsewhere, name: str, follow_external: bool) -> Hdf5Array:
     if isinstance(found, Elsewhere):
         return ExternalArray(group, name, found.what)
@@ -169,7 +169,7 @@ def _tensor(group: Node, found: Node | Elsewhere, name: str, follow_external: bo
         if not follow_external and (place := outside(plist)):
             return ExternalArray(group, name, place.what)
         about = Description(found.low, plist)
-        return StoredArray(found, name, about) if about.element else OtherArray(found, name, about)
+        return StoredArray(found, name, about) if about.cell else OtherArray(found, name, about)
     layout, members = labelled_layout(read_label(found.low)), {}
     for part, nbytes in layout.part_nbytes.items():
         child = resolve(found, part, follow_external)
@@ -182,7 +182,7 @@ def _tensor(group: Node, found: Node | Elsewhere, name: str, follow_external: bo
         members[part] = member
     return ScaledArray(found, name, layout, members)
 
-
+# %% ../../../nbs/hdf5/read/06_reader.ipynb #0c0eaf75
 def _spellings(label: dict[str, Any]) -> dict[str, str]:
     "For each path that was saved under another spelling, that name."
     names = entry(label, "names", list) if "names" in label else []

@@ -24,13 +24,14 @@ from ..raw.nbit import WIDEST, nbit_unpack
 from ..raw.verbatim import box_spaces
 from .dataset_info import Description
 from .nodes import Node
+from ...storage.lazy import joined
 
 # %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #23776906
 class Storage(Sliceable):
     "The fields of a dataset, read by HDF5. Only the calling thread uses it, since that thread may hold its lock."
 
     def __init__(self, node: Node, about: Description) -> None:
-        self.node, self.about, self.shape, self.dtype = node, about, about.shape, about.element.dtype
+        self.node, self.about, self.shape, self.dtype = node, about, about.shape, about.cell.dtype
         self.reads_boxes = about.tiled
 
     @property
@@ -38,43 +39,43 @@ class Storage(Sliceable):
         return self.about.grain
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return _joined([self._box(box).reshape(-1) for box in flat_boxes(self.shape, start, stop)], self.dtype)
+        return joined([self._box(box).reshape(-1) for box in flat_boxes(self.shape, start, stop)], self.dtype)
 
     def read_box(self, box: Box) -> np.ndarray:
         return self._box(box) if self.reads_boxes else super().read_box(box)
 
     def each(self, start: int, stop: int, work: Callable[[int, int, np.ndarray], None], multiple: int = 1) -> None:
-        "Call `work(a, b, fields)` for pieces that cover `start` to `stop`, and meet at multiples of `multiple`."
+        "Call `work(a, b, fields)` for ranges that cover `start` to `stop`, and meet at multiples of `multiple`."
         if stop - start <= CHUNK:
             return work(start, stop, self.read(start, stop))
-        runs, most = self.about.runs, CHUNK if self.threaded else 16 * CHUNK
+        grid, most = self.about.grid, CHUNK if self.threaded else 16 * CHUNK
         if self.about.chunks and type(self) is Storage:
             most = min(most, 512 * self.about.chunk_size)  # HDF5 slows down with the number of chunks in one call
-        first, last = runs.index_of(start), runs.index_of(stop - 1)
-        inner = map(runs.start_of, range(first + 1, last + 1, max(most // runs.length, 1)))
+        first, last = grid.index_of(start), grid.index_of(stop - 1)
+        inner = map(grid.start_of, range(first + 1, last + 1, max(most // grid.length, 1)))
         edges = [start, *(edge for edge in inner if edge % multiple == 0), stop]
 
-        def pieces(first: int, last: int) -> None:
+        def read_span(first: int, last: int) -> None:
             for a, b in itertools.pairwise(edges[first : last + 1]):
                 work(a, b, self.read(a, b))
 
-        map_spans(pieces, len(edges) - 1, 1 if self.threaded else len(edges))
+        map_spans(read_span, len(edges) - 1, 1 if self.threaded else len(edges))
 
-    def plain_runs(self) -> list[tuple[int, int, int, int]] | None:
-        "The address, bytes, first value and count of values of each run; None unless N-bit is the only filter."
+    def plain_extents(self) -> list[tuple[int, int, int, int]] | None:
+        "The address, bytes, first value and count of values of each extent; None unless N-bit is the only filter."
         return None if self.about.size else []
 
     def _box(self, box: Box) -> np.ndarray:
-        low, shape, element = self.node.low, box_shape(box), self.about.element
-        data = np.zeros(math.prod(shape) * element.size, np.uint8)  # HDF5 may leave missing values untouched
+        low, shape, cell = self.node.low, box_shape(box), self.about.cell
+        data = np.zeros(math.prod(shape) * cell.size, np.uint8)  # HDF5 may leave missing values untouched
         try:
             low.read(*box_spaces(low, box), data, mtype=low.get_type())
         except OSError:
             check_filters_installed(self.about)
             raise
-        return element.from_bytes(data).reshape(shape)
+        return cell.from_bytes(data).reshape(shape)
 
-
+# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #9d8b0bbd
 def check_filters_installed(about: Description) -> None:
     "Name the filter whose lack may have made a read fail."
     for code, _, _, name in about.pipeline:
@@ -84,11 +85,17 @@ def check_filters_installed(about: Description) -> None:
                 "`import hdf5plugin` adds the common ones"
             )
 
+# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #be372f54
+def _check_size(found: int, expected: int) -> None:
+    if found != expected:
+        raise ValueError(f"it has {found:,} bytes where its shape and type need {expected:,}")
 
-def _joined(pieces: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    return pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, dtype), *pieces], dtype=dtype)
 
-# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #f13d72ae
+def _check_inside(node: Node, end: int) -> None:
+    if end > node.source.size and not node.source.writable:
+        raise ValueError(f"the file is truncated: it ends at byte {node.source.size:,}, before the data does")
+
+# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #dd243f3c
 class Extent(NamedTuple):
     "Where contiguous data, or one chunk, is stored."
 
@@ -96,16 +103,16 @@ class Extent(NamedTuple):
     nbytes: int
     skipped: int = 0  # a bit for each filter that was not applied
 
-
+# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #a0263b07
 class Contiguous(Storage):
-    "Fields that lie in one piece of the file."
+    "Fields that lie in one extent of the file."
 
     threaded, read_cost, read_limit = True, 1 << 12, 2 * CHUNK
 
-    def __init__(self, node: Node, about: Description, fd: int, piece: Extent) -> None:
+    def __init__(self, node: Node, about: Description, fd: int, extent: Extent) -> None:
         super().__init__(node, about)
-        self.fd, self.address, self.nbytes = fd, piece.address, about.size * about.element.size
-        _check_size(min(piece.nbytes, self.nbytes), self.nbytes)
+        self.fd, self.address, self.nbytes = fd, extent.address, about.size * about.cell.size
+        _check_size(min(extent.nbytes, self.nbytes), self.nbytes)
         _check_inside(node, self.address + self.nbytes)
 
     def read_bytes(self, start: int, stop: int) -> np.ndarray:
@@ -113,41 +120,41 @@ class Contiguous(Storage):
         return read_into(self.fd, self.address + start, np.empty(stop - start, np.uint8))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        element = self.about.element
-        return element.from_bytes(self.read_bytes(start * element.size, stop * element.size))
+        cell = self.about.cell
+        return cell.from_bytes(self.read_bytes(start * cell.size, stop * cell.size))
 
-    def plain_runs(self) -> list[tuple[int, int, int, int]]:
+    def plain_extents(self) -> list[tuple[int, int, int, int]]:
         return [(self.address, self.nbytes, 0, self.about.size)]
 
-
+# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #adb512c8
 class Chunked(Storage):
-    "Fields in chunks whose `pieces`, in C order, are all known."
+    "Fields in chunks whose `extents`, in C order, are all known."
 
-    def __init__(self, node: Node, about: Description, fd: int, pieces: list[Extent]) -> None:
+    def __init__(self, node: Node, about: Description, fd: int, extents: list[Extent]) -> None:
         super().__init__(node, about)
-        self.fd, self.pieces, self.threaded = fd, pieces, not about.tiled
+        self.fd, self.extents, self.threaded = fd, extents, not about.tiled
         self.read_limit = 2 * max(CHUNK, about.grain) if self.threaded else self.read_limit
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        runs, pieces = self.about.runs, []
         if start == stop or self.about.tiled:
             return super().read(start, stop)
-        for index in range(runs.index_of(start), runs.index_of(stop - 1) + 1):
-            first, end = runs.start_of(index), runs.start_of(index + 1)
-            pieces.append(self._chunk(index, max(start, first) - first, min(stop, end) - first))
-        return _joined(pieces, self.dtype)
+        grid, found = self.about.grid, []
+        for index in range(grid.index_of(start), grid.index_of(stop - 1) + 1):
+            first, end = grid.start_of(index), grid.start_of(index + 1)
+            found.append(self._chunk(index, max(start, first) - first, min(stop, end) - first))
+        return joined(found, self.dtype)
 
-    def plain_runs(self) -> list[tuple[int, int, int, int]] | None:
+    def plain_extents(self) -> list[tuple[int, int, int, int]] | None:
         about = self.about
-        if about.tiled or not about.direct or any(piece.skipped for piece in self.pieces):
+        if about.tiled or not about.direct or any(extent.skipped for extent in self.extents):
             return None
-        width = about.element.width if about.packed else 8 * about.element.size
-        edges = itertools.pairwise(map(about.runs.start_of, range(len(self.pieces) + 1)))
-        for piece in self.pieces:
-            _check_size(piece.nbytes, about.chunk_nbytes(about.packed))
+        width = about.cell.width if about.packed else 8 * about.cell.size
+        edges = itertools.pairwise(map(about.grid.start_of, range(len(self.extents) + 1)))
+        for extent in self.extents:
+            _check_size(extent.nbytes, about.chunk_nbytes(about.packed))
         return [
-            (piece.address, ((stop - start) * width + 7) // 8, start, stop - start)
-            for piece, (start, stop) in zip(self.pieces, edges, strict=True)
+            (extent.address, ((stop - start) * width + 7) // 8, start, stop - start)
+            for extent, (start, stop) in zip(self.extents, edges, strict=True)
         ]
 
     def _box(self, box: Box) -> np.ndarray:
@@ -172,36 +179,35 @@ class Chunked(Storage):
 
     def _chunk(self, index: int, start: int, stop: int) -> np.ndarray:
         "Fields `start` to `stop` of one chunk."
-        about, piece = self.about, self.pieces[index]
+        about, extent = self.about, self.extents[index]
         if not about.direct:
             is_small = about.packed and stop - start < about.chunk_size <= CHUNK
-            return _recent(self, piece)[start:stop].copy() if is_small else self._unfiltered(piece)[start:stop]
-        packed = about.packed and FILTER_NBIT in about.applied(piece.skipped)
-        _check_size(piece.nbytes, about.chunk_nbytes(packed))
-        width = about.element.width if packed else 8 * about.element.size
+            return _recent(self, extent)[start:stop].copy() if is_small else self._unfiltered(extent)[start:stop]
+        packed = about.packed and FILTER_NBIT in about.applied(extent.skipped)
+        _check_size(extent.nbytes, about.chunk_nbytes(packed))
+        width = about.cell.width if packed else 8 * about.cell.size
         low, high = start * width // 8, (stop * width + 7) // 8
-        data = self._bytes(piece.address + low, high - low)
-        return nbit_unpack(data, width, stop - start, start * width % 8) if packed else about.element.from_bytes(data)
+        data = self._bytes(extent.address + low, high - low)
+        return nbit_unpack(data, width, stop - start, start * width % 8) if packed else about.cell.from_bytes(data)
 
-    def _unfiltered(self, piece: Extent) -> np.ndarray:
+    def _unfiltered(self, extent: Extent) -> np.ndarray:
         "The fields of a whole chunk."
-        about, filters = self.about, self.about.applied(piece.skipped)
+        about, filters = self.about, self.about.applied(extent.skipped)
         packed = FILTER_NBIT in filters
-        data, expected = self._bytes(piece.address, piece.nbytes), about.chunk_nbytes(packed)
+        data, expected = self._bytes(extent.address, extent.nbytes), about.chunk_nbytes(packed)
         for code in reversed(filters[packed:]):
-            data = undo_filter(code, data, about.element.size, expected + 4)
+            data = undo_filter(code, data, about.cell.size, expected + 4)
         _check_size(data.size, expected)
-        return nbit_unpack(data, about.element.width, about.chunk_size) if packed else about.element.from_bytes(data)
+        return nbit_unpack(data, about.cell.width, about.chunk_size) if packed else about.cell.from_bytes(data)
 
     def _bytes(self, address: int, count: int) -> np.ndarray:
         _check_inside(self.node, address + count)
         return read_into(self.fd, address, np.empty(count, np.uint8))
 
-
-# Small reads of N-bit data are not left to HDF5, so its cache of chunks does not serve a loop over their rows.
+# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #00dcc571
 _recent = lru_cache(maxsize=4)(Chunked._unfiltered)
 
-
+# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #4d3dd37e
 def _overlaps(side: slice, length: int, step: int) -> list[tuple[int, slice, slice]]:
     "For each chunk of `length` that a side of a box meets: its number times `step`, and the overlap in it and the box."
     found = []
@@ -210,17 +216,7 @@ def _overlaps(side: slice, length: int, step: int) -> list[tuple[int, slice, sli
         found.append((at // length * step, slice(low - at, high - at), slice(low - side.start, high - side.start)))
     return found
 
-
-def _check_size(found: int, expected: int) -> None:
-    if found != expected:
-        raise ValueError(f"it has {found:,} bytes where its shape and type need {expected:,}")
-
-
-def _check_inside(node: Node, end: int) -> None:
-    if end > node.source.size and not node.source.writable:
-        raise ValueError(f"the file is truncated: it ends at byte {node.source.size:,}, before the data does")
-
-# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #d3d1d188
+# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #13943117
 def storage_of(node: Node, about: Description) -> Storage:
     "The fastest storage that can read a dataset."
     fd = node.source.fd
@@ -232,23 +228,23 @@ def storage_of(node: Node, about: Description) -> Storage:
     if not (about.size and about.chunks):
         return Storage(node, about)
 
-    worth_it = about.element.width <= WIDEST if about.packed else about.chunk_count <= 16 or about.chunk_size >= 4096
+    worth_it = about.cell.width <= WIDEST if about.packed else about.chunk_count <= 16 or about.chunk_size >= 4096
     ours = worth_it and about.chunk_count <= 1 << 20 and all(code in OUR_FILTERS for code in about.filters.values())
     if not (ours or about.packed):
         return Storage(node, about)
     found = chunks_of(node.low)
     if ours and fd is not None and len(found) >= about.chunk_count:
         corners = list(itertools.product(*about.corners))
-        pieces = [found[corner] for corner in corners if corner in found]
-        if len(pieces) == len(corners) and not _is_raw_edge(about, corners[-1], pieces[-1]):
-            return Chunked(node, about, fd, pieces)
-    for corner, piece in found.items() if about.packed else ():
-        filters = about.applied(piece.skipped)
-        if FILTER_DEFLATE not in filters and {*filters} <= {*OUR_FILTERS} and not _is_raw_edge(about, corner, piece):
-            _check_size(piece.nbytes - 4 * (FILTER_FLETCHER32 in filters), about.chunk_nbytes(FILTER_NBIT in filters))
+        extents = [found[corner] for corner in corners if corner in found]
+        if len(extents) == len(corners) and not _is_raw_edge(about, corners[-1], extents[-1]):
+            return Chunked(node, about, fd, extents)
+    for corner, extent in found.items() if about.packed else ():
+        filters = about.applied(extent.skipped)
+        if FILTER_DEFLATE not in filters and {*filters} <= {*OUR_FILTERS} and not _is_raw_edge(about, corner, extent):
+            _check_size(extent.nbytes - 4 * (FILTER_FLETCHER32 in filters), about.chunk_nbytes(FILTER_NBIT in filters))
     return Storage(node, about)
 
-
+# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #69c02da3
 def written_boxes(low: Any, about: Description) -> list[Box] | None:
     "The boxes of a dataset's chunks that have been written, in C order; None if nothing is unwritten."
     if about.outside or not about.size:
@@ -263,7 +259,7 @@ def written_boxes(low: Any, about: Description) -> list[Box] | None:
         for corner in sorted(chunks_of(low))
     ]
 
-
+# %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #8c249746
 def chunks_of(low: Any) -> dict[tuple[int, ...], Extent]:
     "Where each written chunk of a dataset is stored, by its first index."
     infos: list[Any] = []
@@ -271,8 +267,8 @@ def chunks_of(low: Any) -> dict[tuple[int, ...], Extent]:
     return {corner: Extent(address, nbytes, skipped) for corner, skipped, address, nbytes in infos}
 
 
-def _is_raw_edge(about: Description, corner: tuple[int, ...], piece: Extent) -> bool:
+def _is_raw_edge(about: Description, corner: tuple[int, ...], extent: Extent) -> bool:
     "Whether a chunk may be unfiltered: a writer can ask that for those at an edge, and h5py does not tell."
-    if not about.filters or piece.nbytes != about.chunk_nbytes(False):
+    if not about.filters or extent.nbytes != about.chunk_nbytes(False):
         return False
     return any(at + side > length for at, side, length in zip(corner, about.chunks, about.shape, strict=True))

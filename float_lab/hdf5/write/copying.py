@@ -53,8 +53,7 @@ def _inherited(how: Creation, original: Hdf5Array, new: LazyArray) -> Creation:
     )
     limits = original.node.low.get_space().get_simple_extent_dims(maxdims=True)
     limits = limits if limits != about.shape and not about.outside else None
-    fill = None if new.fill is None else new.fill.hex()
-    return Creation(filters, how.netcdf, limits, fill, True, None, about.chunks, new.written or None)
+    return Creation(filters, how.netcdf, limits, new.fill, True, None, about.chunks, new.written or None)
 
 # %% ../../../nbs/hdf5/write/05_copying.ipynb #c446188b
 class _Copy:
@@ -75,7 +74,7 @@ class _Copy:
             self.made[original.identity] = _Made(original, "a type", self.scratch, name)
         return self.made[original.identity].open()
 
-
+# %% ../../../nbs/hdf5/write/05_copying.ipynb #b68ba3e7
 class _Made(NamedTuple):
     "An original and its path, the group and the name of its copy, and what is left to do."
 
@@ -157,7 +156,7 @@ _WITHOUT_ATTRIBUTES.set_copy_object(h5o.COPY_WITHOUT_ATTR_FLAG)
 def _rewrite_kept(copy: _Copy, array: Hdf5Array) -> Mapping[str, np.ndarray | None] | None:
     "Write a float tensor that is kept, if it cannot be copied as it lies. Gives the changes to its attributes."
     writer, node, about = copy.writer, array.node, array.about if isinstance(array, DatasetArray) else None
-    too_small = writer.how.netcdf and about and about.element and about.element.size <= 2
+    too_small = writer.how.netcdf and about and about.cell and about.cell.size <= 2
     if not (too_small or writer.how.filters != Filters() or (about and about.outside)) or array.written == []:
         return None
     how = _inherited(writer.how, array, array)
@@ -280,7 +279,7 @@ def copy_file(
         writer.namer.names.setdefault(path, name)
     _finish(copy, dtypes, root_attrs)
 
-# %% ../../../nbs/hdf5/write/05_copying.ipynb #e1405fdb
+# %% ../../../nbs/hdf5/write/05_copying.ipynb #2a7993ee
 def _replace(copy: _Copy, original: Hdf5Array, new: LazyArray) -> None:
     if not isinstance(new.format, Format) and {"DIMENSION_LIST", "REFERENCE_LIST"} & {*original.node.attribute_names}:
         raise ValueError(
@@ -293,7 +292,7 @@ def _replace(copy: _Copy, original: Hdf5Array, new: LazyArray) -> None:
     how = copy.writer.how._replace(netcdf=copy.writer.how.netcdf or copy.writer.is_foreign)
     copy.writer.write(original.name, new, {}, _inherited(how, original, new))
 
-
+# %% ../../../nbs/hdf5/write/05_copying.ipynb #97b83464
 def _finish(copy: _Copy, dtypes: Mapping[str, np.dtype], root_attrs: bool) -> None:
     "The second pass. It may come upon more types without a name, which then get their turn too."
     root, done = copy.made[copy.reader.root.identity], set()
@@ -303,8 +302,7 @@ def _finish(copy: _Copy, dtypes: Mapping[str, np.dtype], root_attrs: bool) -> No
         for made in map(copy.made.__getitem__, waiting):
             checkpoint()
             with naming_errors(copy.reader.path, made.path or None):
-                if made.original.attribute_names or made.changes:
-                    _copy_attributes(copy, made, dtypes.get(made.path))
+                _copy_attributes(copy, made, dtypes.get(made.path))
                 if made.unfilled:
                     _fill_dataset(copy, made)
                 if made.original.name != b"." and (comment := made.original.parent.get_comment(made.original.name)):

@@ -10,7 +10,6 @@ import math
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -39,14 +38,14 @@ class Creation(NamedTuple):
     filters: Filters = Filters()
     netcdf: bool = False  # whether its type must suit the netCDF library
     limits: tuple[int, ...] | None = None  # how far each axis may grow
-    fill: str | None = None  # the fill value, as `float.hex` gives it, which tells -0 from 0
+    fill: float | None = None  # what cells that were never written read as
     ordered_attributes: bool = False
     datatype: Any = None  # the HDF5 type to use, such as one that is stored under a name in the file
     chunks: tuple[int, ...] | None = None  # with `boxes`, the shape of a chunk
     boxes: list[Box] | None = None  # the only chunks to write; their values come one box after another
 
-
-class _ListedRuns:
+# %% ../../../nbs/hdf5/write/02_datasets.ipynb #19c4781e
+class _ListedChunks:
     "Where each of some boxes starts, if their values lie end to end."
 
     def __init__(self, boxes: list[Box], chunks: tuple[int, ...]) -> None:
@@ -56,78 +55,69 @@ class _ListedRuns:
     def index_of(self, position: int) -> int:
         return bisect_right(self.starts, position) - 1
 
-
+# %% ../../../nbs/hdf5/write/02_datasets.ipynb #6559295e
 class _Plan:
-    "What all new datasets of one shape, kind and `Creation` have in common."
+    "The type, chunks and filters of a new dataset, and the way from its values to the bytes on disk."
 
     def __init__(self, shape: tuple[int, ...], kind: Format | np.dtype, how: Creation) -> None:
         kind = fp16 if how.netcdf and isinstance(kind, np.dtype) and kind == np.float16 else kind
         if isinstance(kind, Format):
             t = stored_type(kind, how.netcdf)
-            self.element, self.type, self.bits = BitFields.of(t), how.datatype or t.datatype().id, kind.bits
+            self.cell, self.type, self.bits = BitFields.of(t), how.datatype or t.datatype().id, kind.bits
         else:
-            self.element, self.bits = BitFields.of(kind), 8 * kind.itemsize
+            self.cell, self.bits = BitFields.of(kind), 8 * kind.itemsize
             self.type = how.datatype or h5t.py_create(kind, logical=True)
         wide = widening(kind) if isinstance(kind, Format) else None
-        self.wide = wide if wide and (wide.needed or self.element.padded) else None  # None if bytes are stored as given
+        self.wide = wide if wide and (wide.needed or self.cell.padded) else None  # None if bytes are stored as given
         self.shape, self.size, self.filters = shape, math.prod(shape), how.filters
         self.space, self.plist = h5s.create_simple(shape, how.limits), h5p.create(h5p.DATASET_CREATE)
         self.plist.set_obj_track_times(False)
-        pipeline = how.filters.pipeline(self.element.padded) if shape and self.size else ()
+        pipeline = how.filters.pipeline(self.cell.padded) if shape and self.size else ()
         self.chunks = chunk_shape(tuple(max(length, 1) for length in shape)) if pipeline or how.limits else None
-        self.runs: Any = ChunkGrid.of(shape, self.chunks) if self.chunks else ChunkGrid(self.size, CHUNK)
-        self.boxes, self.padding = how.boxes, np.zeros(max(self.element.size, 8), np.uint8)
+        self.grid: Any = ChunkGrid.of(shape, self.chunks) if self.chunks else ChunkGrid(self.size, CHUNK)
+        self.boxes, self.padding = how.boxes, np.zeros(max(self.cell.size, 8), np.uint8)
         if how.boxes is not None and how.chunks:
-            self.chunks, self.runs = how.chunks, _ListedRuns(how.boxes, how.chunks)
-            self.size = self.runs.starts[-1]
+            self.chunks, self.grid = how.chunks, _ListedChunks(how.boxes, how.chunks)
+            self.size = self.grid.starts[-1]
         self.packed, self.as_is = FILTER_NBIT in pipeline, not (self.chunks or self.wide)
         if self.chunks:
             self.plist.set_chunk(self.chunks)
         for code in pipeline:
             self.plist.set_filter(code, 0, (how.filters.gzip,) if code == FILTER_DEFLATE else ())
         if how.fill is not None:
-            self.plist.set_fill_value(fill := np.array(float.fromhex(how.fill)))
+            self.plist.set_fill_value(fill := np.array(how.fill, np.float64))
             self.padding[:8] = fill.reshape(1).view(np.uint8)
             h5t.convert(h5t.NATIVE_DOUBLE, self.type, 1, self.padding)
-        self.padding = self.padding[: self.element.size]
+        self.padding = self.padding[: self.cell.size]
         if how.ordered_attributes:
             self.plist.set_attr_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED)
 
     def stored(self, data: np.ndarray, base: int, start: int, stop: int) -> np.ndarray:
         "The bytes on disk for the values from `start` to `stop`. `data` begins with the value `base`."
-        element = self.element
+        cell = self.cell
         if self.wide:
             fields = self.wide.widen(unpack(data, self.bits, stop - start, start - base))
             if self.packed:
-                fields = self._whole_chunk(fields, start, element.from_bytes(self.padding))
-                return self.filters.apply(nbit_pack(fields, element.width, fields.size), element.size)
-            data = element.to_bytes(fields)
+                fields = self._whole_chunk(fields, start, cell.from_bytes(self.padding))
+                return self.filters.apply(nbit_pack(fields, cell.width, fields.size), cell.size)
+            data = cell.to_bytes(fields)
         else:
-            data = data[(start - base) * element.size : (stop - base) * element.size]
-        return self.filters.apply(self._whole_chunk(data, start, self.padding), element.size) if self.chunks else data
+            data = data[(start - base) * cell.size : (stop - base) * cell.size]
+        return self.filters.apply(self._whole_chunk(data, start, self.padding), cell.size) if self.chunks else data
 
     def _whole_chunk(self, values: np.ndarray, start: int, padding: np.ndarray) -> np.ndarray:
         "A chunk at an edge is stored whole. The rest holds the fill value, which shows if the dataset grows."
-        if values.size == self.runs.length * padding.size:
+        if values.size == self.grid.length * padding.size:
             return values
-        whole = np.tile(padding.astype(values.dtype), self.runs.length)
+        whole = np.tile(padding.astype(values.dtype), self.grid.length)
         if self.boxes and self.chunks:
-            sides = box_shape(self.boxes[self.runs.index_of(start)])
+            sides = box_shape(self.boxes[self.grid.index_of(start)])
             whole.reshape(*self.chunks, -1)[tuple(map(slice, sides))] = values.reshape(*sides, -1)
         else:
             whole[: values.size] = values
         return whole
 
-
-_kept_plan: Any = lru_cache(maxsize=256, typed=True)(_Plan)
-
-
-def _plan(shape: tuple[int, ...], kind: Format | np.dtype, how: Creation) -> _Plan:
-    # Equal types can differ in h5py's metadata, which makes an enumeration of an integer.
-    special = isinstance(kind, np.dtype) and (kind.metadata or kind.names)
-    return _Plan(shape, kind, how) if special or how.datatype or how.boxes is not None else _kept_plan(shape, kind, how)
-
-# %% ../../../nbs/hdf5/write/02_datasets.ipynb #19c4781e
+# %% ../../../nbs/hdf5/write/02_datasets.ipynb #8f230530
 class DatasetSink:
     "A new dataset without a name, filled from densely packed codes or from the bytes of a NumPy type."
 
@@ -135,7 +125,7 @@ class DatasetSink:
         self, file: Any, shape: tuple[int, ...], kind: Format | np.dtype, how: Creation, check: Callable[[], None]
     ) -> None:
         self.check = check  # raises an error that the file has put off
-        self.plan = plan = _plan(shape, kind, how)
+        self.plan = plan = _Plan(shape, kind, how)
         self.low = h5d.create(file, None, plan.type, plan.space, dcpl=plan.plist)
         self.done = 0  # values in the file
         self.received = 0  # bytes
@@ -143,24 +133,23 @@ class DatasetSink:
 
     def write(self, data: np.ndarray) -> None:
         "Take the next bytes."
-        plan, runs = self.plan, self.plan.runs
+        plan, grid = self.plan, self.plan.grid
         self.received += data.size
         if self.received > (plan.size * plan.bits + 7) // 8:
             raise ValueError(f"it was given more values than the {plan.size:,} of its shape {plan.shape}")
         stop = min(self.received * 8 // plan.bits, plan.size)
         if stop < plan.size:
-            stop = stop // 8 * 8 if plan.as_is else runs.start_of(runs.index_of(stop))
+            stop = stop // 8 * 8 if plan.as_is else grid.start_of(grid.index_of(stop))
         if stop <= self.done:
             self.waiting += [data.copy()] if data.size else []  # the caller may reuse its buffer
             return
         data, base = np.concatenate([*self.waiting, data]) if self.waiting else data, self.done // 8 * 8
         if plan.as_is:
             self._put(self.done, stop, data)
-
         else:
-            first, last = runs.index_of(self.done), runs.index_of(stop - 1) + 1
+            first, last = grid.index_of(self.done), grid.index_of(stop - 1) + 1
             for batch in range(first, last, 64):
-                self._write_runs(range(batch, min(batch + 64, last)), data, base)
+                self._write_chunks(range(batch, min(batch + 64, last)), data, base)
         left = data[(stop // 8 - base // 8) * plan.bits :]
         self.done, self.waiting = stop, [left.copy()] if left.size and stop < plan.size else []
         self.check()
@@ -175,8 +164,8 @@ class DatasetSink:
         "Let go of the dataset, which is dropped if it has no name."
         self.low.close()
 
-    def _write_runs(self, indices: range, data: np.ndarray, base: int) -> None:
-        edges = [self.plan.runs.start_of(index) for index in range(indices.start, indices.stop + 1)]
+    def _write_chunks(self, indices: range, data: np.ndarray, base: int) -> None:
+        edges = [self.plan.grid.start_of(index) for index in range(indices.start, indices.stop + 1)]
         ready: dict[int, np.ndarray] = {}
         caller, written = threading.get_ident(), 0
 
@@ -198,16 +187,13 @@ class DatasetSink:
         "Write the stored bytes of a chunk, or of any range of contiguous data."
         plan = self.plan
         if plan.boxes:
-            self.low.write_direct_chunk(tuple(side.start for side in plan.boxes[plan.runs.index_of(start)]), data)
+            self.low.write_direct_chunk(tuple(side.start for side in plan.boxes[plan.grid.index_of(start)]), data)
         elif plan.chunks:
-            corner = tuple(map(int, np.unravel_index(start, plan.shape))) if start else (0,) * len(plan.shape)
-            self.low.write_direct_chunk(corner, data)
-        elif stop - start == plan.size:
-            self.low.write(h5s.ALL, h5s.ALL, data, mtype=plan.type)
+            self.low.write_direct_chunk(tuple(map(int, np.unravel_index(start, plan.shape))), data)
         else:
             for box in flat_boxes(plan.shape, start, stop):
                 self.low.write(*box_spaces(self.low, box), data, mtype=plan.type)
-                data = data[math.prod(box_shape(box)) * plan.element.size :]
+                data = data[math.prod(box_shape(box)) * plan.cell.size :]
 
 # %% ../../../nbs/hdf5/write/02_datasets.ipynb #6a8a9427
 class PackedSink:
@@ -220,7 +206,7 @@ class PackedSink:
         else:
             self.low, bytes_only = h5g.create(file, None, gcpl=_UNTIMED), Creation(how.filters)
             self.sinks = {
-                part: DatasetSink(file, (nbytes,), _BYTE, bytes_only, check)
+                part: DatasetSink(file, (nbytes,), np.dtype(np.uint8), bytes_only, check)
                 for part, nbytes in layout.part_nbytes.items()
             }
             for part, sink in self.sinks.items():
@@ -244,6 +230,5 @@ class PackedSink:
         self.low.close()
 
 
-_BYTE = np.dtype(np.uint8)
 _UNTIMED = h5p.create(h5p.GROUP_CREATE)
 _UNTIMED.set_obj_track_times(False)

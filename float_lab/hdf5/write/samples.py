@@ -33,7 +33,7 @@ def probes(f: Format) -> dict[str, tuple[str, np.ndarray]]:
         "rounding": ("1 and up in quarters of a step: ties go to the even code", 1 + f.eps * np.arange(13) / 4),
     }
 
-
+# %% ../../../nbs/hdf5/write/06_samples.ipynb #857b8302
 def write_samples(path: str | os.PathLike[str], overwrite: bool = False) -> None:
     "Write each named format as a committed datatype, and its probes under `probes/`."
     with Writer(path, {"title": "Low-precision floating-point types"}, overwrite) as writer:
