@@ -66,6 +66,21 @@ def test_parts_as_checkpoints_hold_them():
         fl.Quantized.from_parts("mxfp4", 2, [-1, 2], [1.0])
 
 
+@pytest.mark.parametrize(
+    ("fmt", "codes", "given", "cause"),
+    [
+        ("int8_row", np.ones((2, 32), np.int8), {}, "add their zero point, which is 128"),
+        ("q4_0", -np.ones((2, 32), int), {}, "add their zero point, which is 8"),
+        ("q4_0", np.ones((1, 32), np.uint8), {}, "must have the shape"),
+        ("q4_0", np.ones((16, 2), np.uint8), {}, "must have the shape"),
+        ("e2m1:e4m3:32:amax:global", np.ones((2, 32)), {"tensor_scale": -1.0}, "positive"),
+    ],
+)
+def test_parts_that_would_be_misread_are_refused(fmt, codes, given, cause):
+    with pytest.raises(ValueError, match=cause):
+        fl.Quantized.from_parts(fmt, (2, 32), codes, [1.0, 1.0], **given)
+
+
 def test_a_calibrated_tensor_scale():
     q = fl.quantize(x := normal((8, 64)), "nvfp4", tensor_scale=2.0**-8)
     assert q.tensor_scale == 2.0**-8 and np.abs(q.dequantize() - x).max() < 0.7
@@ -82,7 +97,7 @@ def test_a_calibrated_tensor_scale():
         ("q4_0", dict(scales=np.full((3, 2), np.nan)), "no value of fp16"),
         ("q4_0", dict(scales=np.full((3, 2), 1e-3)), "given scale"),
         ("q4_0", dict(scales=np.zeros((3, 2))), "given scale"),
-        ("q4_0", dict(scales=np.full((3, 2), 1e3)), "would become zero"),
+        ("q4_0", dict(scales=np.full((3, 2), 1e3)), "would become zero.*given"),
         ("q4_0", dict(offsets=np.ones((3, 2))), "has no offsets"),
         ("int4_asym", dict(scales=np.ones((3, 2))), "also needs offsets="),
         ("int4_asym", dict(scales=np.ones((3, 2)), offsets=np.full((3, 2), 16)), "no value of uint4"),

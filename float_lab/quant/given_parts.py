@@ -83,7 +83,9 @@ def _flat_fields(layout: Layout, name: str, given: Any) -> np.ndarray:
         raise ValueError(
             f"{name} takes {nbytes:,} bytes for {layout.format} of shape {layout.shape}, not {array.size:,}"
         )
-    if is_raw or (per == "value" and array.dtype == np.uint8 and array.size == nbytes < count):
+    rows = layout.stored_shape[:-1]
+    has_rows = array.ndim <= 1 or array.shape[: len(rows)] == rows or array.shape[0] == layout.rows
+    if is_raw or (per == "value" and array.dtype == np.uint8 and array.size == nbytes < count and has_rows):
         return unpack(array.reshape(-1), kind.bits, count)
     return _in_stored_order(layout, name, array)
 
@@ -91,7 +93,12 @@ def _flat_fields(layout: Layout, name: str, given: Any) -> np.ndarray:
 def part_codes(layout: Layout, name: str, given: Any, exact: bool) -> np.ndarray:
     "A code for each field of a part, in stored order. Unless `exact`, a float scale or offset may be rounded."
     (kind, per), flat = layout.parts[name], _flat_fields(layout, name, given)
-    if per == "value" and flat.dtype.kind == "i" and isinstance(kind, Integer) and kind.signed:
+    if per == "value" and flat.dtype.kind == "i" and isinstance(kind, Integer):
+        if not kind.signed and (flat.dtype == np.int8 or (flat < 0).any()):
+            raise ValueError(
+                f"the codes of {layout.format} count from 0, and these are signed: add their zero point, which is "
+                f"{1 << kind.bits - 1} in a symmetric scheme, and pass them as uint8"
+            )
         flat = flat * 2.0**-kind.fraction_bits
     if flat.dtype == unsigned_dtype(kind.bits) or (per == "value" and flat.dtype.kind in "iu"):
         check_codes(codes := as_codes(flat, kind), kind)
@@ -117,4 +124,7 @@ def given_parts(layout: Layout, given: Mapping[str, Any], needed: list[str], exa
         raise ValueError(f"{layout.format} has no {name}: its parts are {', '.join(layout.parts)}")
     for name in (name for name in needed if name not in given):
         raise ValueError(f"{layout.format} also needs {name}=")
-    return {name: part_codes(layout, name, value, exact) for name, value in given.items()}
+    found = {name: part_codes(layout, name, value, exact) for name, value in given.items()}
+    if "tensor_scale" in found and not 0 < found["tensor_scale"].view(np.float32).item() < math.inf:
+        raise ValueError(f"tensor_scale must be a positive float32, not {given['tensor_scale']}")
+    return found

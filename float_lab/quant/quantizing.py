@@ -43,12 +43,10 @@ def quantize(
     layout = layout_for(x.shape, x.dtype, fmt, axis)
     needed = [] if scales is None and offsets is None else [*layout.parts][1:]
     given = given_parts(layout, {"scales": scales, "offsets": offsets, "tensor_scale": tensor_scale}, needed, False)
-    if "tensor_scale" in given and not given["tensor_scale"].view(np.float32).item() > 0:
-        raise ValueError(f"tensor_scale must be a positive float32, not {tensor_scale}")
     read = reader(x, layout.axis)
     encoder = encoder_for(layout, rounding, saturate, seed, True, first_pass(layout, read), given)
     flags, parts = encode_range(encoder, read, 0, layout.size)
-    check_flush(flags, layout.format)
+    check_flush(flags, layout.format, bool(given))
     parts |= {name: pack(parts[name], bits) for name, bits in narrow_parts(layout).items()}
     return Quantized(layout, parts | encoder.last_parts)
 

@@ -32,13 +32,15 @@ def first_flagged(rounder: Rounder, values: np.ndarray, start: int, mask: int) -
     return low, rounder(values[low:high], codes, start + low) & mask
 
 # %% ../../nbs/quant/01_refusals.ipynb #c13e1faa
-def check_flush(flags: int, fmt: Format | Scheme) -> None:
+def check_flush(flags: int, fmt: Format | Scheme, given: bool = False) -> None:
     "Raise if the flags of a whole tensor say that nothing is left of it."
     if flags & NONZERO_IN and not flags & NONZERO_OUT:
         if isinstance(fmt, Format):
             cause = (
                 f"whose smallest is {fmt.smallest_subnormal:g}: use a scaled scheme, such as mxfp4, or a wider format"
             )
+        elif given:
+            cause = "under the scales that were given: a value is divided by its scale, so they are far too large"
         else:
             cause = "whose scales do not reach so low: use a wider scale format, or a plain format"
         raise FlushError(f"every value would become zero in {fmt}, {cause}")
