@@ -13,7 +13,7 @@ from ...core.format import Format
 from ...cpu.rounding import NONZERO_IN, NONZERO_OUT
 from .min_max import INPUT_PARAMS, block_min_max, find_tensor_scale, folded, input_window, run_source
 from .work_split import SPLIT_PARAMS, WorkSplit, groups_for, split_source, split_work
-from ..runtime.device import device
+from ..runtime.device import Device, device
 from ..runtime.kernel import Kernel
 from ..runtime.pool import Buffer
 from ..runtime.transfer import clear
@@ -218,14 +218,22 @@ def _kernel(
     params = INPUT_PARAMS | SPLIT_PARAMS | {"start": "vec2<u32>", "key": "vec2<u32>", "zero": "u32"}
     return Kernel(source, reads, writes | {"status": "atomic<u32>"}, params, name=f"quantize {fmt}")
 
+# %% ../../../nbs/gpu/codec/05_quantize_kernel.ipynb #713adc25
+@lru_cache(maxsize=1024)
+def _plan(layout: Layout, spec: str, rounding: str, saturate: bool, target: Device) -> tuple[Kernel, bool, list[tuple]]:
+    "The kernel, whether it needs a pass for the extremes, and each section with its workgroups and `SPLIT_PARAMS`."
+    work, length = split_work(layout, target)
+    kernel = _kernel(layout.format, spec, rounding, saturate, work, target.rounds_to_nearest)
+    dispatches = [(section, *groups_for(work, layout, section)) for section in sections(layout, length)]
+    return kernel, isinstance(layout.format, Scheme) and not work.team, dispatches
+
 # %% ../../../nbs/gpu/codec/05_quantize_kernel.ipynb #7c800e1d
 def quantize_parts(
     values: Tensor, layout: Layout, rounding: str, saturate: bool, key: tuple[int, int]
 ) -> tuple[dict[str, Buffer], Buffer]:
     "The parts for a tensor that is dense in stored order, and a word of flags. `key` seeds stochastic rounding."
     target, fmt = device(), layout.format
-    work, length = split_work(layout, target)
-    kernel, cut = _kernel(fmt, fmt.spec, rounding, saturate, work, target.rounds_to_nearest), sections(layout, length)
+    kernel, two_passes, dispatches = _plan(layout, fmt.spec, rounding, saturate, target)
     parts = {part: target.allocate(nbytes) for part, nbytes in layout.part_nbytes.items()}
     status = target.allocate(4)
     clear(status)
@@ -234,16 +242,15 @@ def quantize_parts(
             clear(parts[part])
     if isinstance(fmt, Scheme) and fmt.tensor_scale:
         find_tensor_scale(values, fmt, parts["tensor_scale"])
-    min_maxes = block_min_max(values, layout, _needs_signs(fmt)) if isinstance(fmt, Scheme) and not work.team else None
+    min_maxes = block_min_max(values, layout, _needs_signs(fmt)) if two_passes else None
 
-    for section in cut:
+    for section, groups, share in dispatches:
         binding, input_params = input_window(values, section)
         reads, writes = [binding], section.bind(layout, parts)
         if min_maxes:
             reads.append(window(min_maxes, section.blocks, 64))
         if "tensor_scale" in parts:
             reads.append(writes.pop())
-        groups, share = groups_for(work, layout, section)
         start = section.start % 2**32, section.start >> 32
         kernel(groups, [*reads, *writes, status], (*input_params, *share, *start, *key, 0))
     return parts, status

@@ -142,7 +142,7 @@ def _plan(
 ) -> Plan | None:
     "None if the product must be cut up first."
     p = _problem(a, b, c, out)
-    if p is None or p.k >= _LONGEST_K:
+    if p is None or p.k >= _LONGEST_K or math.prod(p.shape) * p.k > target.max_work:
         return None
     m, n = p.shape[2:]
     if p.k == 0 or (tiles is None and b.layout is None and (min(m, n) == 1 or m * n <= 100)):
@@ -218,7 +218,7 @@ def _multiply_halves(
         urgency = {name: (lengths[name] - 1) * abs(step) for name, step in zip(large[1], large[0].strides, strict=True)}
     elif k >= _LONGEST_K or out.size == 1:
         urgency = {"k": k}
-    else:  # too many batch axes, of which the shortest goes first, or too much scratch
+    else:  # too many batch axes, of which the shortest goes first, or too much scratch or work
         urgency = {name: -lengths[name] for name in batch_axes if lengths[name] > 1} or {"m": m, "n": n}
     axis = max(urgency, key=urgency.__getitem__)
     half = 1 << (lengths[axis] - 1).bit_length() - 1  # a power of two keeps vectors and blocks aligned
@@ -231,3 +231,5 @@ def _multiply_halves(
         first[0] = second[3] = Tensor.empty(out.shape)
     for (out, a, b, c), factor in ((first, beta), (second, 1.0 if axis == "k" else beta)):
         multiply_into(out, a, b, c, alpha, factor, tiles)
+        if 16 * out.size * a.shape[-1] > device().max_work:  # a watchdog times each submission
+            device().flush()

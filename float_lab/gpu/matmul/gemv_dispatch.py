@@ -36,7 +36,7 @@ def rows_per_range(layout: Layout, target: Device) -> int:
 
 # %% ../../../nbs/gpu/matmul/07_gemv_dispatch.ipynb #58c64e0d
 def _shuffle(sizes: Strip, target: Device) -> int:
-    return min(sizes.near, 4) if "subgroup" in target.features else 1
+    return min(sizes.near, 4) if target.full_subgroups else 1
 
 
 def fits(sizes: Strip, layout: Layout, target: Device) -> bool:

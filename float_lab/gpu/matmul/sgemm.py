@@ -6,6 +6,7 @@
 __all__ = ['sgemm']
 
 # %% ../../../nbs/gpu/matmul/12_sgemm.ipynb #11676c8c
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..tensors.strides import Shape
 from ..tensors.tensor import PackedTensor, Tensor, operand, still_packed, tensor
 
 # %% ../../../nbs/gpu/matmul/12_sgemm.ipynb #5802f163
+@lru_cache(1024)
 def _result_shapes(a: Shape, b: Shape, c: Shape) -> tuple[Shape, Shape]:
     "The shape of the result, and the same with the axes that vectors lack."
     if not a or not b:

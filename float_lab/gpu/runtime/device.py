@@ -41,6 +41,15 @@ class Device:
         self.always_check = always_check  # keep the run-time checks even in kernels that waive them
         self.name = adapter_name(raw.adapter)
         self.is_software = raw.adapter.info["adapter_type"] == "CPU"
+        self.fast_math = raw.adapter.info["backend_type"] == "Metal"
+        for limit in (
+            ("max-compute-invocations-per-workgroup", "max-compute-workgroup-size-x") if self.fast_math else ()
+        ):
+            self.limits[limit] = min(self.limits[limit], 256)
+        is_known = raw.adapter.info["vendor_id"] == 0x10DE or "llvmpipe" in self.name  # NVIDIA's, and lavapipe
+        self.full_subgroups = "subgroup" in self.features and is_known
+        self.max_work = 1 << (39 if raw.adapter.info["adapter_type"] == "DiscreteGPU" else 35)
+        self.is_trusted = False  # until a first kernel has given a known answer
         # lavapipe silently ends an invocation's loops after 65,535 iterations in all.
         self.loop_limit = 60_000 if "llvmpipe" in self.name else 1 << 31
         self.max_buffer = self.limits["max-buffer-size"] // 16 * 16
@@ -74,7 +83,7 @@ class Device:
                     f"{self.name} changes subnormal floats that it only copies, so it cannot quantize or dequantize "
                     "exactly; use the CPU (`fl.quantize`, `Quantized.dequantize`) or set another `fl.settings.adapter`"
                 )
-            return not any(trial.wrong(self.wgpu) for trial in ROUNDING_TRIALS)
+            return not self.fast_math and not any(trial.wrong(self.wgpu) for trial in ROUNDING_TRIALS)
 
     def allocate(self, nbytes: int) -> Buffer:
         "A buffer from the pool."

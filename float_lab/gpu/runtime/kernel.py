@@ -16,7 +16,9 @@ from typing import Any
 import wgpu
 
 from ...core.arguments import as_shape
+from ...core.interrupts import holding_interrupts
 from . import wgpu_private
+from .adapter import other_adapter_hint
 from .device import MAX_PARAMS, Device, device
 from .pool import Binding, Buffer
 
@@ -146,6 +148,8 @@ class Kernel:
         return pipeline, group, borrowed
 
     def _compile(self, target: Device) -> Any:
+        if not target.is_trusted and self is not _KNOWN_ANSWER:
+            _check_known_answer(target)
         raw, most = target.wgpu, target.limits["max-storage-buffers-per-shader-stage"]
         if self.reads + self.writes > most:
             raise ValueError(f"{self.name} has {self.reads + self.writes} arrays, and {target.name} allows {most}")
@@ -163,3 +167,36 @@ class Kernel:
             raise ValueError(f"{self.name} does not compile on {target.name}:\n{cause}") from None
         target.pipelines[self._key] = pipeline
         return pipeline
+
+# %% ../../../nbs/gpu/runtime/06_kernel.ipynb #9911ab79
+_KNOWN_ANSWER = Kernel(
+    """
+    var<workgroup> seen: array<u32, 64>;
+    @compute @workgroup_size(64)
+    fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+        let i = (id.x + params.first_group.x) * 64u + thread;
+        seen[thread] = i * params.step + u32(params.pair.y);
+        workgroupBarrier();
+        out[i] = seen[63u - thread];
+    }""",
+    writes={"out": "u32"},
+    params={"step": "u32", "pair": "vec2<f32>"},
+)
+
+# %% ../../../nbs/gpu/runtime/06_kernel.ipynb #7e3bd5e8
+def _check_known_answer(target: Device) -> None:
+    "Raise unless the device runs a kernel correctly. The caller holds the lock."
+    recorder, target.recorder = target.recorder, None
+    try:
+        with holding_interrupts():
+            out = target.allocate(1024)
+            for group in (0, 1):
+                params = struct.pack("<3I4xI4x2f", group, 0, 0, 3, 0, 5 + group)
+                _KNOWN_ANSWER.dispatch(target, (1, 1, 1), [out.window(512, 1024)[0]], params)
+            target.flush()
+            found = struct.unpack("<128I", target.wgpu.queue.read_buffer(out.raw, 512, 512))
+    finally:
+        target.recorder = recorder
+    if found != tuple((i ^ 63) * 3 + 5 + i // 64 for i in range(128)):
+        raise RuntimeError(f"{target.name} gives wrong results on a simple kernel: {other_adapter_hint(target.name)}")
+    target.is_trusted = True

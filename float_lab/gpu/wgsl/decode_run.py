@@ -37,8 +37,11 @@ def table_index(index: int, bits: int) -> str:
     return f"({moved(index * bits, bits, 2)} & (one * {u32(((1 << bits) - 1) << 2)})) >> 2u"
 
 # %% ../../../nbs/gpu/wgsl/03_decode_run.ipynb #d16d60ca
-def integer_element(index: int, element: Integer, zero: str) -> str:
+def integer_element(index: int, element: Integer, zero: str, fast_math: bool = False) -> str:
     "WGSL for one integer element less the whole number `zero`."
+    if fast_math:  # a compiler that reorders sums could multiply before the large number is taken off
+        whole = f"i32(({code_at(index, element.bits)}) ^ {u32(-element.min_int)}) - {-element.min_int} - i32({zero})"
+        return f"f32({whole}) * 0x1p{-element.fraction_bits}f"
     half, bit = divmod(index * element.bits, 16)
     base = 2.0 ** (23 - bit - element.fraction_bits)
     field = f"{moved(16 * half, bit + element.bits)} & {u32(((1 << element.bits) - 1) << bit)}"

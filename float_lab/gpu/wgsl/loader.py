@@ -54,6 +54,7 @@ class Loader:
     exact: bool = False  # whether values have the CPU's very bits; then a shader takes one such loader at most
     native_half: bool = field(default_factory=lambda: half_is_exact(device()))  # whether to decode by way of fp16
     table: bool = False  # whether to look codes up; the kernel calls `fill_table(thread, threads)`, then a barrier
+    fast_math: bool = field(default_factory=lambda: device().fast_math)  # whether float sums may be reordered
 
     def __post_init__(self) -> None:
         vars(self)["format"] = get_format(self.format)
@@ -186,7 +187,7 @@ def _decoding(loader: Loader, zero: str) -> tuple[str, list[str], float, list[st
     "Declarations, an expression for each element of a run, the gain that those leave out, and steps to fill a table."
     element, indices = element_of(loader.format), range(loader.run)
     if isinstance(element, Integer):
-        return "", [integer_element(i, element, zero) for i in indices], 1.0, []
+        return "", [integer_element(i, element, zero, loader.fast_math) for i in indices], 1.0, []
     if isinstance(element, Format) and _by_half(loader, element):
         gain = min(max(half_gain(element), 1.0), 2.0**15)  # more would cost a sum of products its range
         values = [f"{half_element(i, element, '$specials')} * {half_gain(element) / gain!r}f" for i in indices]

@@ -138,7 +138,7 @@ _SLACK = 8  # units in the last place by which a product with the hardware's rec
 def _divides_exactly(scheme: Scheme) -> bool:
     return scheme.scale.mantissa_bits == 0 and not scheme.tensor_scale
 
-
+# %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #79eb327b
 def _quick_steps(scheme: Scheme, rounding: str, by_reciprocal: bool) -> list[str]:
     "Steps from `x` to a `sign` and a `size` that rounds as the exact result does."
     element = scheme.element
