@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Mesa prints a complaint at every start where this is not set.
 export XDG_RUNTIME_DIR ?= $(abspath $(VENV))
 
-.PHONY: help demo test lint notebooks pytest test-slow bench export tools
+.PHONY: help demo test lint notebooks pytest test-slow test-windows test-lowest bench export tools
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 12
 
@@ -34,6 +34,19 @@ test-slow: tools ## Run the exhaustive tests and those that download models; ver
 	.ci/conda-tool hdf5 hdf5=2
 	PATH="$(CURDIR)/.tools/hdf5/bin:$$PATH" $(BIN)/pytest -q -m slow -n auto --maxprocesses 8
 	$(BIN)/nbdev-test --flags slow
+
+# The mutation tests set POSIX limits, and the property tests need h5diff.
+WINDOWS_TESTS := $(filter-out %mutation.py %mutations.py %properties.py,\
+  $(wildcard $(addprefix tests/test_,cli.py codec.py convert*.py diff.py files*.py hdf5*.py quantize.py)))
+
+test-windows: $(ENV) ## Run the CPU and file tests in Windows Python, under Wine
+	.ci/wine-python -m pytest -q -p no:cacheprovider -m "not slow and not posix" $(WINDOWS_TESTS)
+
+test-lowest: tools ## Run tests/ with the lowest version of each dependency that pyproject.toml allows
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target .tools/lowest \
+	  $$(sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
+	PYTHONPATH="$(CURDIR)/.tools/lowest" NUMBA_CACHE_DIR="$(CURDIR)/.tools/lowest/numba-cache" \
+	  $(BIN)/pytest -q -n auto --maxprocesses 8
 
 bench: tools ## Time everything beside its peers; SAVE=folder records the results
 	for script in tests/bench/bench_*.py; do $(BIN)/python $$script $(if $(SAVE),--save $(SAVE)) || exit; done

@@ -127,8 +127,10 @@ def is_writing(pid, folder):
         return any(os.readlink(link).startswith(f"{folder}/#") and link.stat().st_size for link in links)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
-    ("number", "name"), [(signal.SIGINT, "o.safetensors"), (signal.SIGTERM, "o.safetensors"), (signal.SIGKILL, "o.h5")]
+    ("number", "name"),
+    [(signal.SIGINT, "o.safetensors"), (signal.SIGTERM, "o.safetensors"), (9, "o.h5")],  # 9 is SIGKILL
 )
 def test_a_kill_in_mid_write_leaves_the_old_file_and_no_other(tmp_path, number, name):
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f4", (1 << 29,))[0] = 1  # sparse on disk
@@ -144,6 +146,7 @@ def test_a_kill_in_mid_write_leaves_the_old_file_and_no_other(tmp_path, number, 
     assert len(os.listdir(tmp_path)) == 2
 
 
+@pytest.mark.posix
 def test_a_terminal_gets_a_progress_bar(lab):
     screen, terminal = os.openpty()
     arguments = ["convert", "m.safetensors", "o.h5", "-f", "bf16"]

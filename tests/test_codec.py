@@ -6,7 +6,6 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from references import GFLOAT_MODES, assert_same_values, boundaries, gfloat_decode, gfloat_round, sample_codes
 
 import float_lab as fl
@@ -180,8 +179,11 @@ def test_bad_input_names_its_cause(call, error, words):
         call()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("rounding", ["nearest_even", "stochastic"])
 def test_the_form_of_the_input_changes_nothing(rounding):
+    import torch
+
     x = np.random.default_rng(0).integers(-100, 100, (6, 500, 70)).astype(np.float32)
     expected = fl.encode(x, "e4m3fn", rounding, seed=3)
     forms = [x.astype(dtype) for dtype in (">f4", ">f2", "f8", "i1", ">i4", "i8", np.longdouble, ml_dtypes.bfloat16)]
@@ -239,7 +241,10 @@ def test_a_seed_gives_the_same_bits_on_any_thread_count(monkeypatch):
     assert np.array_equal(fl.round_to(exact, "e5m2", "stochastic"), exact)
 
 
+@pytest.mark.posix
 def test_subnormals_survive_when_the_processor_flushes_them():
+    import torch
+
     x = np.uint32([0x00010000, 0x00400000]).view(np.float32)
     torch.set_flush_denormal(True)
     try:

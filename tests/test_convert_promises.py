@@ -79,6 +79,7 @@ def test_the_smallest_tensors_are_kept_under_a_bound(tmp_path):
     assert fl.convert(tmp_path / "m.safetensors", tmp_path / "p.h5", max_error=0.1, only="norm3")["norm3"].stats
 
 
+@pytest.mark.posix
 def test_a_bound_picks_only_what_torch_opens(tmp_path):
     from safetensors.torch import load_file
 

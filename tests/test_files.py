@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import resource
 from pathlib import Path
 
 import ml_dtypes
@@ -70,6 +69,7 @@ def test_lazy_arrays_slice_and_pickle(tmp_path, suffix):
         lazy[0]
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
 def test_a_reader_keeps_its_version_of_a_replaced_file(tmp_path, suffix):
     fl.save(path := tmp_path / f"m{suffix}", {"x": np.zeros(4)})
@@ -126,6 +126,7 @@ def test_what_a_file_cannot_hold_is_refused(tmp_path, name, tensors, options, me
 @pytest.mark.parametrize("suffix", [".H5", ".SafeTensors", ".NPZ", ".npy"])
 def test_files_are_known_by_content_and_written_by_suffix_in_any_case(tmp_path, monkeypatch, suffix):
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
     fl.save(f"~/my módel{suffix}", normal(3))
     (tmp_path / f"my módel{suffix}").rename(tmp_path / "my módel")
     assert same(fl.load("~/my módel")["my módel"], normal(3))
@@ -158,6 +159,7 @@ def test_strings_and_small_integers_reach_npz_without_pickles(tmp_path):
     }
 
 
+@pytest.mark.posix
 def test_a_packed_gpu_tensor_is_saved_packed(tmp_path):
     q = fl.quantize(normal(2, 32), "mxfp4")
     fl.save(tmp_path / "m.h5", {"w": fl.gpu.tensor(q), "x": fl.gpu.tensor(normal(2, 3)).T})
@@ -165,8 +167,11 @@ def test_a_packed_gpu_tensor_is_saved_packed(tmp_path):
     assert loaded["w"].format == q.format and same(loaded["w"], q) and same(loaded["x"], normal(2, 3).T)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("suffix", SUFFIXES[1:])
 def test_a_full_disk_names_the_file_and_leaves_the_old_one(tmp_path, suffix):
+    import resource
+
     fl.save(path := tmp_path / f"m{suffix}", {"x": [1]})
     before, limits = sorted(os.listdir(tmp_path)), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
@@ -178,6 +183,7 @@ def test_a_full_disk_names_the_file_and_leaves_the_old_one(tmp_path, suffix):
     assert fl.load(path)["x"] == 1 and sorted(os.listdir(tmp_path)) == before
 
 
+@pytest.mark.posix
 @every_type
 def test_no_descriptor_is_left_open(tmp_path, suffix):
     fl.save(tmp_path / f"m{suffix}", {"x": [1]})
@@ -200,6 +206,7 @@ def test_an_open_file_shows_its_tensors_as_text(tmp_path):
     assert "64 B" in fl.load(tmp_path / "m.h5")._repr_html_()
 
 
+@pytest.mark.posix
 @every_type
 @pytest.mark.parametrize("unnamed_files", [True, False])
 def test_data_is_on_the_disk_before_it_replaces_any(tmp_path, monkeypatch, suffix, unnamed_files):

@@ -14,6 +14,7 @@ from checkpoints import Q, normal, same, write_gguf, write_raw_safetensors, writ
 import float_lab as fl
 
 
+@pytest.mark.posix
 def test_safetensors_both_ways_with_torch(tmp_path):
     import torch
     from safetensors.torch import load_file, save_file
@@ -37,6 +38,7 @@ def test_safetensors_both_ways_with_torch(tmp_path):
         fl.load(tmp_path / "model.pt")
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("name, tag", [("e2m3", "F6_E2M3"), ("e3m2", "F6_E3M2")])
 def test_safetensors_fp6_and_alignment(tmp_path, name, tag):
     six = fl.Quantized.from_codes(np.uint8([1, 2, 3, 4]), name)

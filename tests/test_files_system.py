@@ -24,6 +24,7 @@ def python(script, *arguments):
     return result.stdout.strip()
 
 
+@pytest.mark.posix
 def test_new_shards_are_as_private_as_the_old(tmp_path):
     fl.save(tmp_path / INDEX, {"a": normal(500), "b": normal(500)}, shard_size="2KB")
     for path in tmp_path.glob("*.safetensors"):
@@ -32,6 +33,7 @@ def test_new_shards_are_as_private_as_the_old(tmp_path):
     assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("*.safetensors")] == [0o600] * 3
 
 
+@pytest.mark.posix
 def test_owner_group_and_access_list_are_kept(tmp_path):
     fl.save(path := tmp_path / "x.h5", {"a": [1]})
     path.chmod(0o640)
@@ -49,6 +51,7 @@ def test_owner_group_and_access_list_are_kept(tmp_path):
     assert access() == before
 
 
+@pytest.mark.posix
 def test_a_group_that_cannot_be_kept_gets_no_access(tmp_path, monkeypatch):
     fl.save(path := tmp_path / "x.npz", {"a": [1]})
     path.chmod(0o664)
@@ -59,6 +62,7 @@ def test_a_group_that_cannot_be_kept_gets_no_access(tmp_path, monkeypatch):
     assert stat.S_IMODE(path.stat().st_mode) == (0o664 if path.stat().st_gid == old_group else 0o644)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("shards_linked", [False, True])
 def test_overwriting_through_a_linked_index(tmp_path, shards_linked):
     (real := tmp_path / "real").mkdir(), (view := tmp_path / "view").mkdir()
@@ -74,12 +78,13 @@ def test_a_file_that_is_being_written_is_not_replaced(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script, tmp_path / "x.h5"], **pipes) as other:
         other.stdout.readline()
-        with pytest.raises(OSError, match="open for writing"):
+        with pytest.raises(OSError, match=r"open for writing|wherever it is open"):
             fl.save(tmp_path / "x.h5", {"a": [1]}, overwrite=True)
         other.communicate(b"\n")
     assert list(fl.load(tmp_path / "x.h5")) == ["late"]
 
 
+@pytest.mark.posix
 def test_many_shards_with_few_descriptors(tmp_path):
     script = """
 import pickle, resource, sys, numpy, float_lab as fl
@@ -92,6 +97,7 @@ print(sum(int(array[0, 0]) for array in arrays.values()), len(fl.load(sys.argv[1
     assert python(script, tmp_path / INDEX) == f"{sum(range(1500))} 1500"
 
 
+@pytest.mark.posix
 def test_a_fork_while_a_thread_reads(tmp_path):
     np.savez_compressed(tmp_path / "x.npz", x=normal(2000, 1000).round(1))
     script = """
@@ -119,6 +125,7 @@ def test_an_open_file_can_be_pickled(tmp_path, name):
         pickle.loads(pickled)
 
 
+@pytest.mark.posix
 def test_a_deleted_working_directory(tmp_path):
     script = """
 import os, sys
@@ -143,3 +150,17 @@ def test_groups_3000_deep(tmp_path):
         group["w"] = normal(4, 4)
     fl.convert(tmp_path / "in.h5", tmp_path / "out.h5", "fp16")
     assert list(fl.diff(tmp_path / "in.h5", tmp_path / "out.h5").changed) == ["g/" * 3000 + "w"]
+
+
+READ_ONLY = """
+import numba.core.caching, sys
+numba.core.caching._CacheLocator.ensure_cache_path = lambda self: open("/no/such/folder/cache", "w")
+import logging, float_lab as fl
+logging.basicConfig(stream=sys.stdout, level="INFO", format="%(message)s")
+print(fl.round_to(0.3, "e4m3"))
+"""
+
+
+def test_it_works_where_no_cache_can_be_written_and_says_that_it_compiles():
+    said, result = python(READ_ONLY).splitlines()
+    assert said.startswith("compiling") and result == "0.3125"

@@ -27,6 +27,7 @@ def python(script, *args):
     return subprocess.run([sys.executable, "-c", script, *args], capture_output=True, text=True, timeout=100)
 
 
+@pytest.mark.posix
 def test_a_kill_in_mid_write(old):
     script = """
 import os, signal, sys, numpy, float_lab
@@ -41,6 +42,7 @@ with float_lab.Writer(sys.argv[1], overwrite=True) as writer, writer.tensor("new
     assert list(load(write(old, {"new": [1]}, overwrite=True))) == ["new"]
 
 
+@pytest.mark.posix
 def test_a_full_disk(old):
     """A limit on the size of files stands in for it, and strikes data, chunks and metadata in turn."""
     script = """
@@ -81,6 +83,7 @@ def test_two_writers(tmp_path, overwrite):
     assert list(load(path)) == (["b"] if overwrite else ["a", "c"]) and os.listdir(tmp_path) == ["x.h5"]
 
 
+@pytest.mark.posix
 def test_a_reader_during_a_write_and_out_equal_to_in(old):
     with Hdf5Reader(old) as reader:
         with fl.Writer(old, overwrite=True) as writer:
@@ -98,6 +101,7 @@ def test_an_interrupt_leaves_the_old_file(old):
         writer["late"] = [1]
 
 
+@pytest.mark.posix
 def test_ctrl_c_while_closing_waits_for_hdf5(old):
     script = """
 import signal, sys, float_lab
@@ -121,6 +125,7 @@ def test_a_forgotten_writer_leaves_nothing(tmp_path):
     assert (result.returncode, result.stderr, os.listdir(tmp_path)) == (0, "", [])
 
 
+@pytest.mark.posix
 def test_replacing_keeps_links_and_permissions(old, tmp_path):
     old.chmod(0o640)
     (tmp_path / "link.h5").symlink_to(old)

@@ -1,7 +1,6 @@
 """Files that other programs wrote. HDF5's own conversion and filters make them, and are the reference."""
 
 import ctypes
-import os
 from dataclasses import replace
 
 import h5py
@@ -87,6 +86,7 @@ def test_the_published_msbset_recipe_is_refused_by_name(tmp_path):
         load(tmp_path / "x.h5")
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(h5py.version.hdf5_version_tuple < (2,), reason="these types came with HDF5 2")
 @pytest.mark.parametrize(
     ("symbol", "dtype"),
@@ -125,6 +125,7 @@ def test_predefined_types_of_hdf5_2(tmp_path, symbol, dtype):
         assert_same(found, codes.view(dtype).astype(np.float32))
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("userblock", [None, 512])
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 @pytest.mark.parametrize("kind", ["tf32", "bf16", "fp32"])
@@ -207,7 +208,7 @@ def test_data_that_is_not_floats(tmp_path):
         "nothing": [],
         "pairs": [[1, 2], [3, 4], [5, 6]],
         "typed": [1.5],
-        os.fsdecode(b"caf\xe9"): [1],
+        "caf\udce9": [1],
     }
 
 

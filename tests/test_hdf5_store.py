@@ -272,6 +272,7 @@ def test_pickles_name_their_file(tmp_path, monkeypatch):
         pickle.loads(pickles[0])
 
 
+@pytest.mark.posix
 def test_dask_cluster(tmp_path):
     q = fl.quantize(normal((400, 300)), "tf32")
     script = """

@@ -28,13 +28,15 @@ def all_codes(tmp_path_factory):
 def test_every_code_reads_right_in_h5py_and_comes_back(all_codes, f):
     codes = every_code(f)
     with h5py.File(all_codes) as file:
-        assert_same(file[f.name][...], values_of(codes, f))
+        # h5py asks for a long double where the bias is over float64's, and Windows has none.
+        assert_same(file[f.name].astype("f8")[...] if f.bias > 1023 else file[f.name][...], values_of(codes, f))
         assert_same(fl.open_tensor(file, f.name)[...], values_of(codes, f))
         assert_same_bits(fl.read_tensor(file, f.name), fl.Quantized.from_codes(codes, f))
         assert fl.hdf5_format(file[f.name]) == f
         assert file[f.name].id.get_type() == fl.hdf5_type(f).id
 
 
+@pytest.mark.posix
 @needs_h5dump
 @pytest.mark.parametrize("f", FORMATS, ids=str)
 def test_every_code_reads_right_in_h5dump(all_codes, f):
@@ -157,6 +159,7 @@ def test_samples(samples):
         assert_same(file["probes/tf32/specials"][:5], [np.nan, np.inf, -np.inf, 0.0, -0.0])
 
 
+@pytest.mark.posix
 @needs_h5dump
 def test_samples_in_h5ls_and_h5dump(samples):
     listing = subprocess.run(["h5ls", "-d", "-S", f"{samples}/probes/e2m1fn/ramp"], capture_output=True, text=True)

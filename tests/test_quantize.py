@@ -9,9 +9,7 @@ import h5py
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from gfloat import formats as gfloat_formats
-from onnxruntime.capi import _pybind_state as ort
 from references import assert_same_values, gfloat_round
 
 import float_lab as fl
@@ -64,8 +62,11 @@ def test_nvfp4_follows_its_definition():
     assert_same_values(fl.quantize(x, "nvfp4").dequantize(), elements * scale * g)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(("name", "block"), [("fp8_tensor", 3 * 128 * 700), ("fp8_row", 128 * 700), ("fp8_block", 128)])
 def test_scaled_fp8_agrees_with_torch(name, block):
+    import torch
+
     x = weights((3, 128 * 700))
     blocks = torch.from_numpy(x).reshape(-1, block)
     scale = blocks.abs().amax(1, keepdim=True) / torch.full((1, 1), 448.0)
@@ -73,11 +74,14 @@ def test_scaled_fp8_agrees_with_torch(name, block):
     assert_same_values(fl.quantize(x, name).dequantize().ravel(), expected.numpy().ravel())
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize(("block", "k"), [(16, 64), (32, 200), (128, 384)])
 def test_integer_blocks_are_onnx_runtimes(bits, symmetric, dtype, block, k):
+    from onnxruntime.capi import _pybind_state as ort
+
     n, blocks = 40, -(-k // block)
     w = weights((n, k)).astype(dtype)
     w[0], w[1], w[2], w[3], w[4] = 0, np.abs(w[1]), -np.abs(w[2]), np.round(w[3]), 0.37
@@ -241,14 +245,20 @@ def test_exchange_with_ml_dtypes_keeps_every_bit(f):
     assert fl.Quantized.from_array(array.T).to_ml_dtypes().tobytes() == array.T.tobytes()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e8m0fnu"])
 def test_torch_tensors_are_taken_as_they_are(name):
+    import torch
+
     tensor = torch.linspace(0.1, 9, 24).reshape(4, 6).to(getattr(torch, name)).T
     q = fl.Quantized.from_array(tensor)
     assert q.format == fl.get_format(tensor.dtype) and np.array_equal(q.dequantize(), tensor.float().numpy())
 
 
+@pytest.mark.posix
 def test_torch_packs_fp4_in_pairs():
+    import torch
+
     tensor = torch.tensor([[0x71, 0x2F]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     assert fl.Quantized.from_array(tensor).dequantize().tolist() == [[0.5, 6, -6, 1]]
 
@@ -397,6 +407,7 @@ def test_a_generator_as_the_seed_advances():
     assert abs(sums.mean() - 496.5) < 5 and sums.std() < 25 and np.array_equal(sums, total(np.random.default_rng(1)))
 
 
+@pytest.mark.posix
 def test_masks_are_found_wherever_they_hide(tmp_path):
     import dask.array
     import netCDF4

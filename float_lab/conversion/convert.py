@@ -20,6 +20,7 @@ from .report import Change, Conversion
 from .verify import verify
 from ..core.format import Format
 from ..core.interrupts import checkpoint, holding_interrupts
+from ..core.system import PINS_OPEN_FILES
 from ..cpu.rounding import Seed
 from ..display.text import Tick, progress_bar
 from ..files.file_type import Cargo, FileType, Target
@@ -115,9 +116,8 @@ class _Check:
                     self.tick(step.size)
 
 
-def _refuse_losses(file: File, target: Target) -> None:
-    if target.losses and target.path.exists() and target.path.samefile(file.opener.files[0].path):
-        raise ValueError(f"converting {file.path} onto itself would lose {target.losses[0]}: name another output")
+def _is_onto_itself(file: File, target: Target) -> bool:
+    return target.path.exists() and target.path.samefile(file.opener.files[0].path)
 
 # %% ../../nbs/conversion/10_convert.ipynb #d9f41e81
 def _change(array: LazyArray, step: Step, planner: Planner, nbytes: int) -> Change:
@@ -177,19 +177,42 @@ def convert(
             tick(arrays[name].size)
         checked = sum(step.size for step in steps.values() if isinstance(step, Converted) and step.is_checked)
         check = _Check(planner, steps, max_error, tick := stage("writing", total + checked))
-        where.check = lambda path: _refuse_losses(file, where) or check(path)  # type: ignore[func-returns-value]
+        reports: list[Conversion] = []
+
+        def report(written: Path) -> Conversion:
+            size = sum(each.stat().st_size for each in [written, *where.others])
+            return _report(file, Path(target).expanduser(), size, where, planner, steps, check.sizes)
+
+        def before_commit(written: Path) -> None:
+            if where.losses and _is_onto_itself(file, where):
+                raise ValueError(
+                    f"converting {file.path} onto itself would lose {where.losses[0]}: name another output"
+                )
+            check(written)
+            for each in file.opener.files if PINS_OPEN_FILES else ():  # any later read opens it again
+                each.release()
+            if PINS_OPEN_FILES and planner.is_copy and _is_onto_itself(file, where):
+                reports.append(report(written))  # while the source can still be read
+                file.close()
+
+        where.check = before_commit
         write_file(output, where, _cargo(file, planner, steps, tick), options)
-        return _report(file, Path(target).expanduser(), where, planner, steps, check.sizes)
+        return reports[0] if reports else report(where.path)
 
 # %% ../../nbs/conversion/10_convert.ipynb #25386e77
 def _report(
-    file: File, path: Path, where: Target, planner: Planner, steps: Mapping[Any, Step], sizes: Mapping[Any, int]
+    file: File,
+    path: Path,
+    size: int,
+    where: Target,
+    planner: Planner,
+    steps: Mapping[Any, Step],
+    sizes: Mapping[Any, int],
 ) -> Conversion:
     changes, notes = {}, where.notes
     for name, array in (planner.distinct if planner.is_copy else planner.arrays).items():
         changes[name] = _change(array, steps[array.identity], planner, sizes.get(array.identity, 0))
         notes += _notes(changes[name], steps[array.identity])
-    size = sum(each.stat().st_size for each in [where.path, *where.others])
     is_newer = planner.is_copy and file.contents.file.id.get_create_plist().get_version()[0] >= 3
     is_hdf5 = planner.output.name == "HDF5"
     return Conversion(

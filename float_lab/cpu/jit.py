@@ -7,6 +7,7 @@ __all__ = ['shift_left', 'shift_right', 'TILE', 'PREFETCH_STEP', 'jit', 'inlined
            'address', 'peek', 'poke', 'prefetch']
 
 # %% ../../nbs/cpu/01_jit.ipynb #b73c1353
+import logging
 import zlib
 from collections.abc import Callable
 from functools import cache
@@ -16,7 +17,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, event
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
@@ -36,12 +37,31 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
     in_package = package == "float_lab"  # a notebook cell has no file to cache beside
     if in_package:
         function.__qualname__ += f"_{_checksum(path[0]):08x}"
-    return numba.njit(nogil=True, cache=in_package, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return numba.njit(cache=in_package, **options)(function)
+    except RuntimeError:  # there is no folder that it may write to, as in many containers
+        return numba.njit(**options)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     "Compile `function` into each loop that calls it, so that the loop can be vectorised."
     return jit(function, forceinline=True)
+
+# %% ../../nbs/cpu/01_jit.ipynb #ce0bf213
+class _Announcer(event.Listener):
+    is_said = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.is_said and started.data["dispatcher"].py_func.__module__.startswith("float_lab."):
+            self.is_said = True
+            logging.getLogger("float_lab").info("compiling the codec for this machine; that is done only once")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())
 
 # %% ../../nbs/cpu/01_jit.ipynb #bd761bc1
 def _shift(instruction: str) -> Any:

@@ -49,11 +49,13 @@ def _summary(a: np.ndarray, b: np.ndarray, markers: list[Markers], times: int) -
         if a.dtype.kind == b.dtype.kind == "f":
             differs |= (a == 0) & (np.signbit(a) != np.signbit(b)) & present
         counts = [times * int(np.count_nonzero(x)) for x in (differs, masked_a != masked_b, present & (nan_a != nan_b))]
-        wide = np.result_type(np.longdouble if a.dtype.kind in "iu" and a.itemsize == 8 else np.float64, a, b)
+        wide = np.result_type(np.float64, a, b)
         if not (present := present & ~nan_a & ~nan_b).all():
             a, b = a[present], b[present]
         x = a.astype(wide)
         error = np.abs(np.where(a == b, 0, b - x))
+        if a.dtype.kind in "iu" and np.result_type(a, b).kind in "iu":  # float64 cannot tell large integers apart
+            error = (np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).astype(wide)
         largest = float(error.max(initial=0)), float(np.fmax.reduce(error / np.abs(x), initial=0))
         x = x[np.isfinite(x)]
         mean, root = x[0] + np.sum((x - x[0]) / x.size) if x.size else 0, math.sqrt(times)

@@ -185,7 +185,7 @@ class Tensors(dict[str, Any]):
         lines = {"memory": size_text(sum(x.nbytes for x in self.values()))}
         return listing_html("Tensors", lines, entries_of(self), self.attrs)
 
-
+# %% ../../nbs/files/04_opening.ipynb #bb417470
 def load(
     path: str | os.PathLike[str],  # as for `open`
     follow_external: bool = False,  # let an HDF5 file's links and storage lead to other files

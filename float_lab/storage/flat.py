@@ -21,7 +21,8 @@ from numpy.lib.format import drop_metadata
 from ..core.arrays import flat_range
 from ..core.format import Format
 from ..core.interrupts import checkpoint, holding_interrupts
-from ..core.ranges import flat_boxes, read_into
+from ..core.ranges import flat_boxes
+from ..core.system import READ_FLAGS, handle_of, read_into
 from ..formats.ieee import fp16, fp32
 from ..schemes.layout import Layout
 from ..schemes.scheme import Scheme
@@ -46,9 +47,9 @@ class OpenFile:
         if self.closed:
             raise ValueError("the file is closed")
         if self.release.alive:
-            return read_into(self._fd, offset, np.empty(nbytes, np.uint8))
+            return self._read(self._fd, offset, nbytes)
         with holding_interrupts(), open(self._open(), "rb", buffering=0) as again:
-            return read_into(again.fileno(), offset, np.empty(nbytes, np.uint8))
+            return self._read(again.fileno(), offset, nbytes)
 
     def extent(self, name: str, offset: int, nbytes: int) -> ByteRanges:
         "The bytes of the tensor `name`, which must lie inside the file."
@@ -75,8 +76,13 @@ class OpenFile:
         except ValueError as error:
             raise ValueError(f"{self.source}: tensor {name!r}: {error}") from None
 
+    def _read(self, fd: int, offset: int, nbytes: int) -> np.ndarray:
+        if (handle := handle_of(fd, self.path)) is None:
+            raise ValueError(f"{self.path} has changed since it was opened")
+        return read_into(handle, offset, np.empty(nbytes, np.uint8))
+
     def _open(self) -> int:
-        fd = os.open(self.path, os.O_RDONLY)
+        fd = os.open(self.path, READ_FLAGS)
         status = os.fstat(fd)
         if self.stamp not in (None, stamp := (status.st_size, status.st_mtime_ns)):
             os.close(fd)

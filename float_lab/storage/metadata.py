@@ -24,7 +24,7 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, np.ndarray | np.generic):
         is_opaque = value.dtype.kind == "V" and not value.dtype.names
-        if value.dtype != np.longdouble and not is_opaque:
+        if value.dtype.char not in "gG" and not is_opaque:
             return value.tolist()
     raise TypeError(f"this type of file holds text, numbers, lists and dicts, and not {type(value).__name__}")
 

@@ -12,6 +12,7 @@ import dataclasses
 import gc
 import io
 import json
+import logging
 import re
 import signal
 import sys
@@ -244,4 +245,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals without UTF-8
+    if sys.stderr.isatty():  # a person is waiting
+        logging.basicConfig(format="float-lab: %(message)s")
+        logging.getLogger("float_lab").setLevel(logging.INFO)
     sys.exit(run(sys.argv[1:]))

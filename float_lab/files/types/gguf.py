@@ -78,7 +78,7 @@ def read_gguf(file: OpenFile, opener: Opener) -> Contents:
 
 GGUF = register(FileType("GGUF", lambda file, head: head.startswith(b"GGUF"), read_gguf, (".gguf",)))
 
-# %% ../../../nbs/files/types/05_gguf.ipynb #450fdb15
+# %% ../../../nbs/files/types/05_gguf.ipynb #71a82b0f
 def _read_one(file: OpenFile) -> Contents:
     with file.stream() as stream:
         header = _Header(stream, file.size)
@@ -105,7 +105,7 @@ def _read_one(file: OpenFile) -> Contents:
         end = offset + contents[name].stored_nbytes
     return contents
 
-# %% ../../../nbs/files/types/05_gguf.ipynb #efa6a28b
+# %% ../../../nbs/files/types/05_gguf.ipynb #f3a43abc
 def _read_entry(header: _Header) -> tuple[str, tuple[int, ...], int, int]:
     name, axes = header.string(), header.number("I")
     lengths = np.frombuffer(header.take(8 * min(axes, 65)), header.order + "u8").tolist()

@@ -48,7 +48,7 @@ class Hdf5Contents(Hdf5Reader):
                 found |= {self[name].identity for i in own if (name := plist.get_virtual_dsetname(i)) in self}
         return found
 
-# %% ../../../nbs/files/types/01_hdf5.ipynb #cf71df9b
+# %% ../../../nbs/files/types/01_hdf5.ipynb #174975dc
 def _read(file: OpenFile, opener: Opener) -> Hdf5Contents:
     return Hdf5Contents(file.path, opener.follow_external)
 

@@ -33,7 +33,7 @@ def read_npy(file: OpenFile, opener: Opener) -> Contents:
     name = file.path.stem
     return Contents({name: _array_in(file.extent(name, 0, file.size), name, file.source)})
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #5af06b5a
+# %% ../../../nbs/files/types/04_numpy.ipynb #29192b5b
 def _array_in(data: ByteRanges, name: str, source: str, kind: type[FlatArray] = FlatArray) -> LazyArray:
     start = data[:12].tobytes()
     width = 2 if start[6:7] == b"\x01" else 4
@@ -61,7 +61,7 @@ def _array_in(data: ByteRanges, name: str, source: str, kind: type[FlatArray] = 
         return FortranArray(kind(values, shape[::-1], dtype, name, source))
     return kind(values, shape, dtype, name, source)
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #1fb44f0d
+# %% ../../../nbs/files/types/04_numpy.ipynb #b36112d1
 _MAGIC = [npy.MAGIC_PREFIX + bytes([version]) for version in (1, 2, 3)]
 _HEADER_LIMIT = 1 << 20  # room for a record of 40,000 fields; parsing takes a hundred times as much memory
 
@@ -75,7 +75,7 @@ def _parse_header(text: bytes, utf8: bool) -> tuple[tuple[int, ...], bool, np.dt
 def _shifted(data: ByteRanges, offset: int, start: int, stop: int) -> np.ndarray:
     return data.read(offset + start, offset + stop)
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #6653fab3
+# %% ../../../nbs/files/types/04_numpy.ipynb #92e76a40
 class FortranArray(LazyArray):
     "The transpose of the array `stored`."
 
@@ -101,7 +101,7 @@ class FortranArray(LazyArray):
             for box in flat_boxes(self.shape, start, min(start + step, self.size)):
                 yield from memory_slabs(self[box], size)
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #7c6d9dc3
+# %% ../../../nbs/files/types/04_numpy.ipynb #c619cc54
 class _ZippedArray(FlatArray):
     is_seekable = False  # it is inflated, and its checksum taken, from start to end
 
@@ -117,7 +117,7 @@ class _Cursor:
         self._at += found.size
         return found.tobytes()
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #e4b40d60
+# %% ../../../nbs/files/types/04_numpy.ipynb #61b60cb6
 class _Member:
     "The bytes of one member of a zip archive."
 
@@ -151,7 +151,7 @@ class _Member:
             self._idle["stream"] = stream, at
         return out
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #45ee5c4c
+# %% ../../../nbs/files/types/04_numpy.ipynb #d4b6d6c1
 _ATTRS = "float_lab_attrs.json"
 _COMMENT = b"float_lab attrs "
 
@@ -180,7 +180,7 @@ def read_npz(file: OpenFile, opener: Opener) -> Contents:
     contents.attrs = attrs_from_text(parse_object(text, "the list of attributes"))
     return contents
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #6d1df00c
+# %% ../../../nbs/files/types/04_numpy.ipynb #a1522c7d
 def _member_bytes(file: OpenFile, info: zipfile.ZipInfo, name: str) -> ByteRanges:
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 1:
         raise ValueError(f"tensor {name!r} is encrypted, or compressed in a way that NumPy does not write")
@@ -200,7 +200,7 @@ def numpy_refusal(stored: Any, size: int) -> str | None:
         return f"NumPy has no type for {stored}; its floats are fp64, fp32 and fp16"
     return "Python objects would be pickled" if stored.hasobject and stored.kind != "O" else None
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #a08e427b
+# %% ../../../nbs/files/types/04_numpy.ipynb #05a2c6e3
 def write_npy(target: Target, cargo: Cargo) -> None:
     "Write the only array of `cargo`."
     attrs = cargo.flat_attrs(target.losses)
@@ -225,7 +225,7 @@ def write_npz(target: Target, cargo: Cargo) -> None:
         elif attrs:
             archive.comment = _COMMENT + text
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #5e8a00b1
+# %% ../../../nbs/files/types/04_numpy.ipynb #cdc5371a
 def _write_array(file: IO[bytes], name: str, array: np.ndarray | LazyArray) -> None:
     if array.dtype.kind == "O":  # HDF5's strings need no pickle
         objects = np.asarray(array)
@@ -246,7 +246,7 @@ def _write_array(file: IO[bytes], name: str, array: np.ndarray | LazyArray) -> N
     for slab in byte_slabs(array):
         file.write(slab)
 
-# %% ../../../nbs/files/types/04_numpy.ipynb #bf99442d
+# %% ../../../nbs/files/types/04_numpy.ipynb #1b190e94
 def _begins(*signatures: bytes) -> Any:
     return lambda file, head: head.startswith(signatures)
 

@@ -62,7 +62,7 @@ def read_safetensors(file: OpenFile) -> Contents:
         raise ValueError(f"its last {spare:,} bytes belong to no tensor")
     return contents
 
-# %% ../../../nbs/files/types/02_safetensors.ipynb #4cfa3a3d
+# %% ../../../nbs/files/types/02_safetensors.ipynb #a294eda0
 def _checked_entry(name: str, entry: Any) -> tuple[tuple[int, ...], StoredType, int, int]:
     try:
         tag, shape, (start, stop) = str(entry["dtype"]), entry["shape"], entry["data_offsets"]

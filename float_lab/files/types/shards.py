@@ -74,7 +74,7 @@ def read_shards(
         contents.attrs = shard.attrs | contents.attrs
     return contents
 
-# %% ../../../nbs/files/types/03_shards.ipynb #5e0d2753
+# %% ../../../nbs/files/types/03_shards.ipynb #7d53e10a
 def read_index(file: OpenFile, opener: Opener) -> Contents:
     "The tensors of all the shards that an index names."
     places, metadata = _parse_index(file)
@@ -86,7 +86,7 @@ def read_index(file: OpenFile, opener: Opener) -> Contents:
     metadata.pop("total_size", None)  # describes these files, not the tensors
     return Contents(dict.fromkeys(places) | shards, metadata | shards.attrs)
 
-# %% ../../../nbs/files/types/03_shards.ipynb #5506493b
+# %% ../../../nbs/files/types/03_shards.ipynb #3eb27666
 def _parse_index(file: OpenFile) -> tuple[dict[str, str], dict[str, Any]]:
     with file.stream() as stream:
         index = parse_object(stream.read(HEADER_LIMIT), "the index")
@@ -98,7 +98,7 @@ def _parse_index(file: OpenFile) -> tuple[dict[str, str], dict[str, Any]]:
             raise ValueError(f"it names the shard {shard!r}, which is outside its folder")
     return {name: str(shard) for name, shard in places.items()}, metadata
 
-# %% ../../../nbs/files/types/03_shards.ipynb #3c5c652a
+# %% ../../../nbs/files/types/03_shards.ipynb #5a751a58
 def write_shards(target: Target, cargo: Cargo, shard_size: int | str | None = None) -> None:
     "Write shards of at most `shard_size` bytes, or of one larger tensor, and list them in an index."
     index, attrs = target.path, cargo.flat_attrs(target.losses)
@@ -126,7 +126,7 @@ def write_shards(target: Target, cargo: Cargo, shard_size: int | str | None = No
     for path in () if is_link else old - set(paths):
         path.unlink(missing_ok=True)
 
-# %% ../../../nbs/files/types/03_shards.ipynb #4116756a
+# %% ../../../nbs/files/types/03_shards.ipynb #43e2ab9e
 def _audience(path: Path) -> tuple[int, int]:
     "What everybody, and what the group, may do with a file."
     mode = path.stat().st_mode
@@ -139,7 +139,7 @@ def _shard(path: Path, successor_of: Path | None, undo: ExitStack) -> Iterator[P
         yield new
     undo.callback(path.unlink)
 
-# %% ../../../nbs/files/types/03_shards.ipynb #043a5f88
+# %% ../../../nbs/files/types/03_shards.ipynb #6e5fc27d
 def _split(arrays: Mapping[str, Any], limit: int) -> list[dict[str, Any]]:
     groups: list[dict[str, Any]] = [{}]
     used = 0
@@ -151,7 +151,7 @@ def _split(arrays: Mapping[str, Any], limit: int) -> list[dict[str, Any]]:
         used += array.nbytes
     return groups
 
-# %% ../../../nbs/files/types/03_shards.ipynb #47cb5163
+# %% ../../../nbs/files/types/03_shards.ipynb #9657343c
 def _own_shards(index: Path, stem: str) -> set[Path]:
     "The shards that an existing index lists and that are named after it."
     ours = re.compile(re.escape(stem) + r"(\.[0-9a-f]{6})?-\d{5}-of-\d{5}\.safetensors")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...core.ranges import read_into
+from ...core.system import Handle, read_into
 from ..runtime.device import device
 from ..runtime.kernel import Kernel
 from ..runtime.pool import Buffer
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from float_lab.hdf5.read.lazy_datasets import Extents
 
 # %% ../../../nbs/gpu/io/01_nbit_repack.ipynb #3b58b3c9
-def upload_ranges(fd: int, ranges: list[tuple[int, int]]) -> Buffer:
+def upload_ranges(fd: Handle, ranges: list[tuple[int, int]]) -> Buffer:
     "A buffer with the `(address, nbytes)` ranges of a file, end to end."
     starts = list(accumulate((nbytes for _, nbytes in ranges), initial=0))
 

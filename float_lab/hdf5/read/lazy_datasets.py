@@ -19,6 +19,7 @@ from h5py.h5z import FILTER_DEFLATE
 from ...core.format import Format
 from ...core.indexing import Picks
 from ...core.ranges import Box, box_shape, flat_boxes
+from ...core.system import Handle
 from ...core.threads import map_spans
 from ...cpu.bitpack import pack
 from ...cpu.decoding import decode_codes
@@ -62,7 +63,7 @@ def _reading(method: Method) -> Method:
 class Extents:
     "Checked byte ranges of a file that hold one part of a tensor, in order, with no filter but N-bit."
 
-    fd: int
+    fd: Handle
     runs: list[tuple[int, int, int, int]]  # address, bytes, first value and count of values
     nbit: bool  # whether each extent is an N-bit stream; otherwise its values are little-endian
     width: int  # bits of a stored value

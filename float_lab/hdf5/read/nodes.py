@@ -16,6 +16,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5f, h5fd, h5g, h5i, h5o
 
+from ...core.system import Handle, handle_of
 from ..datatypes.labels import LABEL
 from ..raw.verbatim import has_pointers
 
@@ -38,10 +39,10 @@ def naming_errors(path: str, name: str | None = None) -> Iterator[None]:
 class Source:
     "An open HDF5 file, and in it the low-level identifier `anchor`, from which look-ups start."
 
-    def __init__(self, anchor: Any, path: str, fd: int | None, writable: bool = False) -> None:
+    def __init__(self, anchor: Any, path: str, fd: Handle | None, writable: bool = False) -> None:
         self.anchor, self.path, self.writable = anchor, path, writable
         self.fd = fd  # None if the bytes are not in one file on disk
-        status = None if fd is None else os.fstat(fd)
+        status = None if fd is None else os.stat(fd)
         self.size = status.st_size if status else h5i.get_file_id(anchor).get_filesize()
         self.modified = status.st_mtime_ns if status else 0
         self.open = lru_cache(maxsize=4)(h5o.open)
@@ -53,7 +54,7 @@ class Source:
         path, writable = os.fsdecode(file.name), bool(file.get_intent() & h5f.ACC_RDWR)
         if file.get_access_plist().get_driver() != h5fd.SEC2:
             return cls(anchor, path, None, writable)
-        return cls(anchor, os.path.abspath(path), file.get_vfd_handle(), writable)
+        return cls(anchor, path := os.path.abspath(path), handle_of(file.get_vfd_handle(), path, writable), writable)
 
 # %% ../../../nbs/hdf5/read/01_nodes.ipynb #b827d811
 class Node:

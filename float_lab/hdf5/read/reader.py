@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 from h5py import h5g
 
-from ...core.ranges import read_into
+from ...core.system import read_into
 from ..datatypes.labels import entry, labelled_layout, read_label
 from ..datatypes.mapping import is_netcdf
 from .dataset_info import Description, outside

@@ -17,7 +17,8 @@ from h5py import h5d, h5f, h5z
 from h5py.h5z import FILTER_DEFLATE, FILTER_FLETCHER32, FILTER_NBIT
 
 from ...core.indexing import Sliceable
-from ...core.ranges import Box, box_shape, flat_boxes, read_into
+from ...core.ranges import Box, box_shape, flat_boxes
+from ...core.system import Handle, read_into
 from ...core.threads import map_spans
 from ..raw.chunks import CHUNK, OUR_FILTERS, undo_filter
 from ..raw.nbit import WIDEST, nbit_unpack
@@ -109,7 +110,7 @@ class Contiguous(Storage):
 
     threaded, read_cost, read_limit = True, 1 << 12, 2 * CHUNK
 
-    def __init__(self, node: Node, about: Description, fd: int, extent: Extent) -> None:
+    def __init__(self, node: Node, about: Description, fd: Handle, extent: Extent) -> None:
         super().__init__(node, about)
         self.fd, self.address, self.nbytes = fd, extent.address, about.size * about.cell.size
         _check_size(min(extent.nbytes, self.nbytes), self.nbytes)
@@ -130,7 +131,7 @@ class Contiguous(Storage):
 class Chunked(Storage):
     "Fields in chunks whose `extents`, in C order, are all known."
 
-    def __init__(self, node: Node, about: Description, fd: int, extents: list[Extent]) -> None:
+    def __init__(self, node: Node, about: Description, fd: Handle, extents: list[Extent]) -> None:
         super().__init__(node, about)
         self.fd, self.extents, self.threaded = fd, extents, not about.tiled
         self.read_limit = 2 * max(CHUNK, about.grain) if self.threaded else self.read_limit
