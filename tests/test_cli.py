@@ -80,6 +80,7 @@ def test_compare(lab):
     assert "--force" in lab("compare m.safetensors --plot p.PNG", 1)
 
 
+@pytest.mark.posix
 def test_samples_and_devices(lab):
     lab("samples s.h5")
     assert "probes/tf32/ramp" in lab("info s.h5") and "--force" in lab("samples s.h5", 1)

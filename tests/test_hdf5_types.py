@@ -28,8 +28,8 @@ def all_codes(tmp_path_factory):
 def test_every_code_reads_right_in_h5py_and_comes_back(all_codes, f):
     codes = every_code(f)
     with h5py.File(all_codes) as file:
-        # h5py asks for a long double where the bias is over float64's, and Windows has none.
-        assert_same(file[f.name].astype("f8")[...] if f.bias > 1023 else file[f.name][...], values_of(codes, f))
+        if f.bias <= 1023 or np.longdouble().itemsize > 8:  # h5py then wants a long double, which Windows lacks
+            assert_same(file[f.name][...], values_of(codes, f))
         assert_same(fl.open_tensor(file, f.name)[...], values_of(codes, f))
         assert_same_bits(fl.read_tensor(file, f.name), fl.Quantized.from_codes(codes, f))
         assert fl.hdf5_format(file[f.name]) == f
