@@ -1381,6 +1381,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'float_lab/gpu/resize/upscale.py')},
             'float_lab.gpu.runtime.adapter': { 'float_lab.gpu.runtime.adapter.NoAdapterError': ( 'gpu/runtime/adapter.html#noadaptererror',
                                                                                                  'float_lab/gpu/runtime/adapter.py'),
+                                               'float_lab.gpu.runtime.adapter._usable_adapters': ( 'gpu/runtime/adapter.html#_usable_adapters',
+                                                                                                   'float_lab/gpu/runtime/adapter.py'),
                                                'float_lab.gpu.runtime.adapter.adapter_name': ( 'gpu/runtime/adapter.html#adapter_name',
                                                                                                'float_lab/gpu/runtime/adapter.py'),
                                                'float_lab.gpu.runtime.adapter.choose_adapter': ( 'gpu/runtime/adapter.html#choose_adapter',

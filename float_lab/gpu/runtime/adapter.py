@@ -52,9 +52,13 @@ def ranked_adapters() -> list[wgpu.GPUAdapter]:
     )
 
 # %% ../../../nbs/gpu/runtime/01_adapter.ipynb #0263ae05
+def _usable_adapters() -> list[wgpu.GPUAdapter]:
+    return [adapter for adapter in ranked_adapters() if not is_opengl(adapter)]
+
+
 def choose_adapter() -> wgpu.GPUAdapter:
     "The adapter that the settings ask for."
-    adapters = [adapter for adapter in ranked_adapters() if not is_opengl(adapter)]
+    adapters = _usable_adapters()
     if not adapters:
         raise NoAdapterError(
             "no WebGPU adapter was found, other than by OpenGL, which gives wrong results. "
@@ -72,7 +76,7 @@ def choose_adapter() -> wgpu.GPUAdapter:
 # %% ../../../nbs/gpu/runtime/01_adapter.ipynb #cffd44ac
 def other_adapter_hint(faulty: str) -> str:
     "What to do about the adapter named `faulty`."
-    others = [name for a in ranked_adapters() if not is_opengl(a) and (name := adapter_name(a)) != faulty]
+    others = [name for name in map(adapter_name, _usable_adapters()) if name != faulty]
     return f"set fl.settings.adapter = {others[0]!r} before the first op" if others else "update or install a driver"
 
 # %% ../../../nbs/gpu/runtime/01_adapter.ipynb #cf9d7a5e

@@ -42,10 +42,9 @@ class Device:
         self.name = adapter_name(raw.adapter)
         self.is_software = raw.adapter.info["adapter_type"] == "CPU"
         self.fast_math = raw.adapter.info["backend_type"] == "Metal"
-        for limit in (
-            ("max-compute-invocations-per-workgroup", "max-compute-workgroup-size-x") if self.fast_math else ()
-        ):
-            self.limits[limit] = min(self.limits[limit], 256)
+        if self.fast_math:
+            for limit in ("max-compute-invocations-per-workgroup", "max-compute-workgroup-size-x"):
+                self.limits[limit] = min(self.limits[limit], 256)
         is_known = raw.adapter.info["vendor_id"] == 0x10DE or "llvmpipe" in self.name  # NVIDIA's, and lavapipe
         self.full_subgroups = "subgroup" in self.features and is_known
         self.max_work = 1 << (39 if raw.adapter.info["adapter_type"] == "DiscreteGPU" else 35)
