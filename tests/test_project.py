@@ -16,8 +16,9 @@ import pytest
 import float_lab as fl
 
 ROOT = Path(__file__).parents[1]
-LAYERS = """display core formats schemes cpu quant storage hdf5.datatypes hdf5.raw hdf5.read hdf5.write files conversion
-    differences gpu.runtime gpu.wgsl gpu.tensors gpu.ops gpu.codec gpu.matmul gpu.resize gpu.io tools""".split()  # noqa: SIM905
+LAYERS = """display core formats schemes cpu quant storage hdf5.datatypes hdf5.raw hdf5.read hdf5.write checkpoints files
+    fields conversion differences models gpu.runtime gpu.wgsl gpu.tensors gpu.ops gpu.codec gpu.matmul gpu.nn gpu.resize
+    gpu.io tools""".split()  # noqa: SIM905
 # Methods that are a short way to call a function which builds on their class.
 METHODS = {("quant.quantized", "quant.matmul_nbits"), ("conversion.compare", "tools.plots_error")}
 MODULES = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.glob("float_lab/*/**/[!_]*.py")}
@@ -65,13 +66,14 @@ def test_no_two_modules_share_a_name_and_no_package_hides_a_function():
     assert len(names) == len(set(names))
     for package in (fl, fl.gpu):
         folders = {path.parent.name for path in Path(*package.__path__).glob("*/__init__.py")}
-        assert folders & {*package.__all__} <= {"gpu"}
+        assert folders & {*package.__all__} <= {"gpu", "models"}
 
 
 def test_the_package_needs_no_development_tool_or_peer():
     for name, path in MODULES.items():
         used = {module.split(".")[0] for module in imports(name, ast.walk(ast.parse(path.read_text())))}
-        assert not used & {"nbdev", "fastcore", "pytest", "torch", "gfloat", "onnxruntime"}, name
+        assert not used & {"nbdev", "fastcore", "pytest", "gfloat", "onnxruntime", "compressed_tensors"}, name
+        assert "torch" not in used or layer_of(name) == "models", name
 
 
 def test_importing_loads_no_heavy_library():
