@@ -167,8 +167,8 @@ def relabel(node, **changes):
 @pytest.mark.parametrize(
     ("fmt", "damage", "message"),
     [
-        ("tf32", lambda w: relabel(w, version=2), "layout version 2.*update float_lab"),
-        ("mxfp4", lambda w: relabel(w, version=2), "layout version 2"),
+        ("tf32", lambda w: relabel(w, version=3), "layout version 3.*update float_lab"),
+        ("mxfp4", lambda w: relabel(w, version=3), "layout version 3"),
         ("tf32", lambda w: relabel(w, format="e8m7"), "labelled e8m7, but its type is e8m10"),
         ("tf32", lambda w: w.attrs.create("float_lab", [1, 2]), "not one string"),
         ("tf32", lambda w: w.id.write_direct_chunk((0, 0), b"short"), "5 bytes where"),
@@ -193,8 +193,8 @@ def test_inconsistent_files_name_the_file_and_tensor(tmp_path, fmt, damage, mess
 
 def test_a_newer_file_is_refused(old):
     with h5py.File(old, "r+") as file:
-        relabel(file, version=2)
-    with pytest.raises(ValueError, match=r"x\.h5: it has layout version 2"):
+        relabel(file, version=3)
+    with pytest.raises(ValueError, match=r"x\.h5: it has layout version 3"):
         Hdf5Reader(old)
 
 

@@ -8,6 +8,7 @@ __all__ = ['convert']
 # %% ../../nbs/conversion/10_convert.ipynb #7c1ce602
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,18 +45,19 @@ def _formats(given: Any, max_error: float | None, output: FileType, path: Path) 
         raise ValueError(f"max_error is a fraction from 0 to under 1, such as 0.01 for 1%, not {max_error}")
     if max_error is None and len(named) != 1:
         raise ValueError("give one format (--format), or an error bound (--max-error) to choose among several")
-    if max_error is None and str(named[0]).strip().lower() == "same":
+    if len(named) == 1 and str(named[0]).strip().lower() == "same":
         return []
     formats = [get_format(name) for name in named]
+    is_foreign = output.name == "HDF5" and not path.name.lower().endswith(output.suffixes)
     for fmt in formats:
         if why := output.refusal(stored_type_for(fmt), 0):
             raise ValueError(f"{why}. An .h5 file holds every format")
-        if isinstance(fmt, Scheme) and not path.name.lower().endswith(output.suffixes):
+        if isinstance(fmt, Scheme) and is_foreign:
             raise ValueError(
                 f"{fmt} is stored as a group of codes and scales, where the program that reads {path.suffix} files "
                 "expects a dataset. Use an unscaled format, such as bf16, or write an .h5 file"
             )
-    scaled = path.name.lower().endswith(output.suffixes) and not is_netcdf(path)
+    scaled = not (is_foreign or is_netcdf(path))
     return formats or [fmt for fmt in list_formats() if output.is_usual(fmt) and (scaled or isinstance(fmt, Format))]
 
 # %% ../../nbs/conversion/10_convert.ipynb #8c88bcc8
@@ -92,7 +94,7 @@ def _cargo(file: File, planner: Planner, steps: Mapping[Any, Step], tick: Tick) 
         passing[name] = _Passing(array, array.layout if planner.holds(array) else None, tick)
         if isinstance(array, Converted):
             changes[name] = array.changes
-    return Cargo(passing, None, lambda name: given[name].attrs, file.contents, changes, tick)
+    return Cargo(passing, None, lambda name: given[name].attrs, file.contents, changes, tick, file)
 
 # %% ../../nbs/conversion/10_convert.ipynb #fe5a4cd2
 class _Check:
@@ -136,6 +138,8 @@ def _notes(change: Change, step: Step) -> Iterator[str]:
             change.before != change.after
         )
         return
+    if step.asked != step.format:
+        yield f"{change.name} is {change.after}, as the output cannot hold it in {step.asked}"
     for key, value in step.changes.items():
         old = step.original.array.attrs.get(key)
         if value is None:
@@ -147,7 +151,9 @@ def _notes(change: Change, step: Step) -> Iterator[str]:
 def convert(
     source: str | os.PathLike[str],  # anything that `open` takes
     target: str | os.PathLike[str],  # its suffix chooses the type of file, as for `save`
-    format: Any = None,  # a format or scheme, or "same"; with `max_error`, those to choose from (by default all)
+    # A format or scheme, or "same"; with `max_error`, those to choose from (by default all). A dict gives that for each
+    # pattern of names, and the later match wins.
+    format: Any = None,
     *,
     max_error: float | None = None,  # the most RMS error for a tensor, as a fraction of its standard deviation
     only: str | Iterable[str] | None = None,  # convert just the tensors that match these patterns
@@ -164,7 +170,13 @@ def convert(
     how, where = Rounding.of(rounding, saturate, seed), Target(absolute(target), overwrite)
     with holding_interrupts(), File(source, follow_external) as file, progress_bar(progress) as stage:
         output = type_to_write(where.path, file)
-        options, formats = checked_options(output, options), _formats(format, max_error, output, where.path)
+        options, allowed = (
+            checked_options(output, options),
+            partial(_formats, max_error=max_error, output=output, path=where.path),
+        )
+        formats = (
+            {key: allowed(each) for key, each in format.items()} if isinstance(format, Mapping) else allowed(format)
+        )
         check_target(where.path, overwrite)
         if formats:
             refuse_prequantized(file)
@@ -180,7 +192,7 @@ def convert(
         reports: list[Conversion] = []
 
         def report(written: Path) -> Conversion:
-            size = sum(each.stat().st_size for each in [written, *where.others])
+            size = sum(each.stat().st_size for each in {written, *written.rglob("*"), *where.others} if each.is_file())
             return _report(file, Path(target).expanduser(), size, where, planner, steps, check.sizes)
 
         def before_commit(written: Path) -> None:

@@ -84,10 +84,13 @@ class Converted(LazyArray):
 
     stats: ErrorStats | None = None  # the error, once it has been measured
 
-    def __init__(self, original: Original, layout: Layout, how: Rounding, is_checked: bool = False) -> None:
+    def __init__(
+        self, original: Original, layout: Layout, how: Rounding, is_checked: bool = False, asked: Any = None
+    ) -> None:
         array = original.array
         super().__init__(array.shape, layout.value_dtype, layout, None, array.name, array.source)
         self.original, self.target, self.how = original, layout, how
+        self.asked = asked or layout.format  # it differs where the output has no such format for this tensor
         self.is_checked = is_checked or bool(original.markers)  # whether it is to be measured on the written file
 
     @cached_property

@@ -89,6 +89,7 @@ class Cargo:
     source: Any = None  # the `Contents` that all the arrays come from, if there is one
     changes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # converted tensors, with new attributes
     copied: Callable[[int], None] = lambda count: None  # told of values that are copied straight from `source`
+    file: Any = None  # the open `File` that `source` belongs to
 
     def flat_attrs(self, losses: list[str]) -> dict[str, Any]:
         "All attributes in one dict. What that cannot hold is added to `losses`."
@@ -115,6 +116,11 @@ class FileType:
     size_of: Callable[[Layout], int] = lambda layout: layout.nbytes  # bytes for a packed tensor
     is_usual: Callable[[Any], bool] = lambda fmt: True  # whether the programs that read it can use a format
     copies: Callable[[Any], bool] = lambda source: False  # whether it copies such a `Cargo.source` as it lies
+    # The layout that it gives a tensor of a source `File` in place of the one asked for, or the reason to keep it.
+    fit: Callable[[LazyArray, Layout, Any], Layout | str] = lambda array, layout, file: layout
+    # Whether a target without a known suffix means this type, given the source `File` or None.
+    claims: Callable[[Path, Any], bool] = lambda path, file: False
+    entries: tuple[str, ...] = ()  # a folder with a file of one of these names is read through that file
     rank: int = 0  # types are tried in this order, where the signs of one could be mistaken for another's
 
 # %% ../../nbs/files/01_file_type.ipynb #812d028f

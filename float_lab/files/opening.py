@@ -128,7 +128,8 @@ class File(Mapping[str, LazyArray]):
 
 def _read(path: Path, opener: Opener) -> tuple[FileType, Any]:
     "The type and the contents of the file, or of the checkpoint in the folder, at `path`."
-    paths = checkpoint_in(path) if path.is_dir() else [path]
+    entries = (path / name for kind in file_types() for name in kind.entries if (path / name).is_file())
+    paths = ([*entries][:1] or checkpoint_in(path)) if path.is_dir() else [path]
     try:
         kind = SHARDS if len(paths) > 1 else _type_of(opener(paths[0]))
         contents = read_shards(paths, opener) if len(paths) > 1 else kind.read(opener.files[0], opener)

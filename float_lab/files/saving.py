@@ -28,6 +28,7 @@ from ..storage.lazy import LazyArray, check_claims
 def type_to_write(path: Path, source: File | None = None) -> FileType:
     "The type of file that `path` names."
     kind = next((kind for kind in file_types() if path.name.lower().endswith(kind.suffixes)), None)
+    kind = kind or next((kind for kind in file_types() if kind.claims(path, source)), None)
     if kind is None and source is not None and source.path.is_file():
         kind = source.type if path.suffix.lower() == source.path.suffix.lower() else None
     if kind is None or kind.write is None:
@@ -88,7 +89,7 @@ def _flattened(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 # %% ../../nbs/files/05_saving.ipynb #5c348d47
 def _cargo_of(tensors: Mapping[str, Any], attrs: Mapping[str, Any] | None) -> Cargo:
     if isinstance(tensors, File):
-        return Cargo(dict(tensors), attrs, lambda name: tensors[name].attrs, tensors.contents)
+        return Cargo(dict(tensors), attrs, lambda name: tensors[name].attrs, tensors.contents, file=tensors)
     arrays, own = {}, {}
     for name, value, found in _flattened(tensors):
         if name in arrays:

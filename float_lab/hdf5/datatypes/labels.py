@@ -21,12 +21,12 @@ from ...schemes.lookup import get_format
 from ...schemes.scheme import Scheme
 
 LABEL = "float_lab"
-VERSION = 1
+VERSION = 2  # the newest that this release reads; a label states the oldest that describes its tensor
 
 # %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #a3c22d6f
-def label_text(**entries: Any) -> bytes:
+def label_text(version: int = 1, **entries: Any) -> bytes:
     "A label with these entries."
-    return json.dumps({"version": VERSION, **entries}).encode()
+    return json.dumps({"version": version, **entries}).encode()
 
 
 def write_label(owner: Any, text: bytes) -> None:
@@ -68,14 +68,14 @@ def entry(label: dict[str, Any], key: str, *kinds: type) -> Any:
     return label[key]
 
 # %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #6d5646e1
-def tensor_label(layout: Layout) -> bytes:
-    "The label of a tensor."
+def tensor_label(layout: Layout, in_floats: bool = False) -> bytes:
+    "The label of a tensor; `in_floats` if its values are stored as float32 or float64, as they are for netCDF."
     entries: dict[str, Any] = {"name": layout.format.name, "format": stored_spec(layout.format)}
     if get_format(entries["format"]) != layout.format:  # it also raises, rather than write what nobody can read
         raise ValueError(f"{layout.format} cannot be saved: its spec reads back as another format")
     if isinstance(layout.format, Scheme):
         entries |= {"shape": list(map(int, layout.shape)), "axis": layout.axis, "merged": layout.merged}
-    return label_text(**entries)
+    return label_text(2 if in_floats else 1, **entries, **{"storage": "ieee"} if in_floats else {})
 
 # %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #3800f6da
 def labelled_format(label: dict[str, Any]) -> Format | Scheme:
