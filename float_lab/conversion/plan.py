@@ -27,6 +27,7 @@ from ..files.opening import File
 from ..formats.ieee import fp32
 from ..formats.names import dtype_format
 from ..quant.quantizing import layout_for
+from ..schemes.layout import Layout
 from ..schemes.scheme import Scheme
 from ..storage.flat import stored_type_for, stored_type_of
 from ..storage.lazy import SLAB, LazyArray
