@@ -131,10 +131,10 @@ class Converted(LazyArray):
         original = self.original
         layout = self.target if original.boxes is None else Layout(original.values.shape, self.target.format)
         extremes = Extremes(layout) if needs_extremes(layout) else None
-        for read, count in original.readers() if extremes else ():
+        for read, count in original.readers(axis=layout.axis) if extremes else ():
             extremes.scan(read, count)  # type: ignore[union-attr]
         quantizer = SlabQuantizer(layout, **vars(self.how), extremes=extremes, stats=stats)
-        for read, count in original.readers(first):
+        for read, count in original.readers(first, layout.axis):
             yield quantizer.scan(self._ready(read), count)
         if rest := quantizer.finish():
             yield rest

@@ -73,12 +73,14 @@ class Original:
         "The same, without the cells that are missing, infinite or NaN."
         return (slab[np.isfinite(slab) & ~self.markers.mask(slab)] for slab in self.slabs())
 
-    def readers(self, size: int = SLAB) -> Iterator[tuple[Read, int]]:
-        "All values, as functions that read them, with their counts, which double from `size` up to a slab."
+    def readers(self, size: int = SLAB, axis: int | None = None) -> Iterator[tuple[Read, int]]:
+        "All values, with `axis` last, as functions that read them and counts, which double from `size` up to a slab."
         values, size = self.values, min(size, SLAB)
-        if self.held is None and values.is_seekable:
+        if axis is not None:  # blocks cross rows, so all is read
+            stretches: Iterable[tuple[Read, int]] = [(reader(values[...], axis), values.size)]
+        elif self.held is None and values.is_seekable:
             check_claims([values])
-            stretches: Iterable[tuple[Read, int]] = [(lambda start, stop: widen(values.read(start, stop)), values.size)]
+            stretches = [(lambda start, stop: widen(values.read(start, stop)), values.size)]
         else:
             stretches = ((reader(slab), slab.size) for slab in self.slabs())
         for read, count in stretches:

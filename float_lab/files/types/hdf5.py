@@ -66,6 +66,7 @@ def _write(target: Target, cargo: Cargo, **filters: Any) -> None:
             writer.is_labelled = bool(new) or LABEL in source.root.attribute_names  # a mere copy gains nothing
             copy_file(source, writer, new, target.notes, target.losses, cargo.attrs is None, cargo.copied)
         return
+    target.losses += [] if source is None else source.structure()[1]
     own = {name: without_ties(cargo.attrs_of(name)) for name in cargo.arrays}
     moved = {f"{name}/{key}" for name in own for key in (*own[name], *cargo.changes.get(name, ()))}
     attrs = hdf5_attrs(source.attrs) if cargo.attrs is None else cargo.attrs
