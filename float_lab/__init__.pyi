@@ -48,3 +48,4 @@ from .differences.diff import diff as diff
 from .differences.value_diff import TensorDiff as TensorDiff
 from .core.element import Element as Element
 from .schemes.layout import Layout as Layout
+from .schemes.code_books import Codebook as Codebook

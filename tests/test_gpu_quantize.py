@@ -94,7 +94,8 @@ def awkward_blocks(scheme, span):
     return x.reshape(-1, 384)
 
 
-SCALED_CASES = [(s, mode) for s in [*SCHEMES.values(), *ODD_SCHEMES] for mode in ROUNDINGS]
+BY_RULE = [s for s in (*SCHEMES.values(), *ODD_SCHEMES) if s.group == 1 and s.method == "rule"]
+SCALED_CASES = [(s, mode) for s in BY_RULE for mode in (ROUNDINGS if s.element.grid else ["nearest_even"])]
 
 
 @pytest.mark.parametrize("scheme, rounding", some(SCALED_CASES, every=16), ids=str)
@@ -103,7 +104,7 @@ def test_schemes(scheme, rounding):
         assert_same(awkward_blocks(scheme, span), scheme, rounding=rounding, saturate=True, seed=7)
 
 
-@pytest.mark.parametrize("scheme", some([*SCHEMES.values(), *ODD_SCHEMES], every=9), ids=str)
+@pytest.mark.parametrize("scheme", some(BY_RULE, every=9), ids=str)
 def test_a_cast_loses_blocks_as_the_cpu_does(scheme):
     x = awkward_blocks(scheme, 150)
     x[3] = 3.4e38 * np.random.default_rng(0).uniform(-1, 1, 384)

@@ -24,6 +24,7 @@ class Element:
     bits: int  # the width of a code
     spec: str  # a lower-case name without colons, which `from_spec` reads back and files store
 
+    in_float32: ClassVar[bool] = False  # whether it is rounded as bitsandbytes does; see `Codebook`
     kinds: ClassVar[dict[str, type["Element"]]] = {}  # every subclass; one that is defined again keeps its place
 
     def __init_subclass__(cls) -> None:
@@ -80,4 +81,6 @@ def search_table(element: Element) -> tuple[np.ndarray, np.ndarray]:
     values = element.values[codes].astype(np.float64)
     middles = (values[:-1] + values[1:]) / 2
     near = middles.astype(np.float32)
-    return codes, np.where(near > middles, np.nextafter(near, np.float32(-np.inf)), near) + np.float32(0)
+    if not element.in_float32:
+        near = np.where(near > middles, np.nextafter(near, np.float32(-np.inf)), near)
+    return codes[np.searchsorted(values, values)], near + np.float32(0)

@@ -66,6 +66,10 @@ class BlockType:
 BLOCK_TYPES = {
     2: BlockType("Q4_0", {"scales": _half(0), "codes": _plane(2, 32, 4, 16)}),
     3: BlockType("Q4_1", {"scales": _half(0), "offsets": _half(2), "codes": _plane(4, 32, 4, 16)}),
+    6: BlockType("Q5_0", {"scales": _half(0), "codes": np.hstack([_plane(6, 32, 4, 16), _plane(2, 32, 1)])}),
+    7: BlockType(
+        "Q5_1", {"scales": _half(0), "offsets": _half(2), "codes": np.hstack([_plane(8, 32, 4, 16), _plane(4, 32, 1)])}
+    ),
     8: BlockType("Q8_0", {"scales": _half(0), "codes": _plane(2, 32, 8)}, ("codes",)),
     39: BlockType("MXFP4", {"scales": _plane(0, 1, 8), "codes": _plane(1, 32, 4, 16)}),
 }

@@ -18,6 +18,7 @@ from ..cpu.block_decoding import decode_blocks
 from ..cpu.block_encoding import encode_blocks
 from ..cpu.block_scales import NEAR_LIMIT, scheme_fields, tensor_scale_for
 from ..cpu.decoding import decode_codes
+from ..cpu.groups import field_ranges, per_block
 from ..cpu.inputs import Read, span_for
 from ..cpu.rounding import INFINITE, NONZERO_IN, NOT_A_NUMBER, OVERFLOW, Rounder, Seed
 from ..formats.ieee import fp32
@@ -106,14 +107,14 @@ def encode_range(
 # %% ../../nbs/quant/04_encoder.ipynb #aa58076b
 def narrow_parts(layout: Layout) -> dict[str, int]:
     "The name and width of each part that has less than a byte for each block."
-    return {name: kind.bits for name, (kind, per) in layout.parts.items() if per == "block" and kind.bits < 8}
+    return {name: kind.bits for name, (kind, per) in layout.parts.items() if per != "value" and kind.bits < 8}
 
 # %% ../../nbs/quant/04_encoder.ipynb #a5f1ccfe
 def uses_reciprocal(scheme: Scheme, rounding: str) -> bool:
     "Whether values are multiplied by `1 / scale`, and given their offset, before they are rounded."
     if scheme.decoding in ("symmetric", "zero_point"):
         return rounding == "nearest_away"
-    return scheme.decoding != "scaled"
+    return scheme.decoding != "scaled" or scheme.element.in_float32
 
 
 def check_rounding(scheme: Scheme, rounding: str) -> None:
@@ -168,12 +169,13 @@ class BlockEncoder(Encoder):
         check_rounding(scheme, rounder.rounding)
         if needs_extremes(layout) and not (extremes and extremes.seen == layout.size and extremes.layout == layout):
             raise ValueError(f"{scheme} takes two passes: push every value to an Extremes, then pass it as extremes=")
-        self.scheme, self.strict, self.geometry = (
-            scheme,
-            strict,
-            (scheme_fields(scheme), layout.row_length, layout.block),
-        )
+        self.scheme, self.strict = scheme, strict
+        self.geometry = scheme_fields(scheme.ungrouped), layout.row_length, layout.block
         self.given, self.known, self.tensor_scale = given, extremes.blocks if extremes else NO_BLOCKS, 1.0
+        if layout.height > 1:
+            self.known = np.ascontiguousarray(
+                self.known[:, layout.group_of(np.arange(layout.rows * layout.blocks_per_row))]
+            )
         reciprocal = uses_reciprocal(scheme, rounder.rounding)
         self.how = ("scales" in given, reciprocal, rounder.fields[4], rounder.special, rounder.key)
         if extremes and scheme.tensor_scale:
@@ -196,13 +198,12 @@ class BlockEncoder(Encoder):
             raise refusal(flag, wide[at], layout, origin + at)
 
         data = np.empty(((stop - start) * self.bits + 7) // 8, np.uint8) if data is None else data
-        shared = {
-            name: self.given[name][first:end]
-            if name in self.given
-            else np.empty(end - first, unsigned_dtype(kind.bits))
-            for name, (kind, per) in layout.parts.items()
-            if per == "block"
-        }
+        if "scales" in self.given:
+            fixed = {name: self.given[name][r.start : r.stop] for name, r in field_ranges(layout, first, end).items()}
+            shared = per_block(layout, fixed, first, end)
+        else:
+            names = field_ranges(layout, first, end)
+            fixed = shared = {name: np.empty(end - first, unsigned_dtype(layout.fields[name][1])) for name in names}
         scales, offsets = (shared.get(name, shared["scales"]).view(np.uint8) for name in ("scales", "offsets"))
         stored = (start, data, scales, offsets, self.tensor_scale)
         flags = encode_blocks(*self.geometry, *stored, stop, values, origin, self.known, *self.how)
@@ -216,7 +217,11 @@ class BlockEncoder(Encoder):
                 _check_size(layout, doubts, values, origin, back, start, bool(self.given))
 
         begun = int(layout.start_of(first) < start)  # such a block belongs to the range before
-        own = {name: fields[begun:].view(np.uint8) for name, fields in shared.items()}
+        own = {name: fields[begun:].view(np.uint8) for name, fields in fixed.items()}
+        if self.scheme.group > 1:
+            leaders = (blocks := np.arange(first + begun, end))[layout.leads(blocks)]
+            at = leaders - first if fixed is shared else layout.group_of(leaders) - layout.groups_in(first, end).start
+            own |= {name: fixed[name][at].view(np.uint8) for name in shared}
         return flags | narrowing & NONZERO_IN, own, wide[start - origin : stop - origin]
 
 # %% ../../nbs/quant/04_encoder.ipynb #9466420f

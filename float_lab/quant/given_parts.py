@@ -63,7 +63,9 @@ def nearest_codes(numbers: np.ndarray, kind: Element) -> np.ndarray:
 def _in_stored_order(layout: Layout, name: str, array: np.ndarray) -> np.ndarray:
     "The fields of a part as a flat array."
     per, shape = layout.parts[name].per, layout.part_shape(name)
-    shapes = [layout.shape] if per == "value" else [shape, (*layout.stored_shape[: -layout.merged], *shape[-1:])]
+    rows = layout.stored_shape[: -layout.merged]
+    rows = (*rows[:-1], -(-layout.matrix_rows // layout.height)) if layout.height > 1 else rows
+    shapes = [layout.shape] if per == "value" else [shape, (*rows, *shape[-1:])]
     allowed = {tuple(n for n in each if n != 1) for each in (*shapes, (math.prod(shape),))}
     if array.size != math.prod(shape) or array.squeeze().shape not in allowed:
         raise ValueError(

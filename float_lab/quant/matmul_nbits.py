@@ -110,7 +110,7 @@ def from_operands(
 def to_operands(q: Quantized) -> dict[str, Any]:
     "`b`, `scales`, `zero_points`, `K`, `bits` and `block_size` for a matrix of integer blocks."
     layout, scheme = q.layout, q.format
-    if not isinstance(scheme, Scheme) or scheme.decoding not in ("symmetric", "zero_point", "float_zero"):
+    if not isinstance(scheme, Scheme) or scheme.decoding in ("scaled", "minimum") or scheme.group > 1:
         raise ValueError(f"MatMulNBits holds integer blocks such as int4 or int8_asym, not {scheme}")
     bits, block_size = scheme.element.bits, layout.block
     blocks, block_bytes = _row_shape(layout.row_length, bits, scheme.block_size)

@@ -53,10 +53,11 @@ class Quantized:
         offsets: Any = None,  # each block's zero point or minimum, if the scheme has them
         tensor_scale: Any = None,
         axis: int | None = None,  # the axis that blocks lie along, as for `quantize`
+        **others: Any,  # `sub_scales` and `sub_offsets`, for two levels of scales
     ) -> "Quantized":
         "A tensor that was quantised elsewhere. Nothing is rounded: a number that its part cannot hold is an error."
         layout = Layout.of(as_shape(shape), get_format(fmt), axis)
-        given = {"codes": codes, "scales": scales, "offsets": offsets, "tensor_scale": tensor_scale}
+        given = {"codes": codes, "scales": scales, "offsets": offsets, "tensor_scale": tensor_scale, **others}
         found = given_parts(layout, given, [*layout.parts], exact=True)
         return cls(layout, {name: pack(found[name], bits).copy() for name, (_, bits) in layout.fields.items()})
 
@@ -143,6 +144,16 @@ class Quantized:
     def offsets(self) -> np.ndarray | None:
         "The zero point or minimum of each block, as float32 and in the shape of `scales`. None if there are none."
         return self._numbers("offsets")
+
+    @property
+    def sub_scales(self) -> np.ndarray | None:
+        "With two levels, `scales` has one number for each group of blocks, and each block multiplies it by these."
+        return self._numbers("sub_scales")
+
+    @property
+    def sub_offsets(self) -> np.ndarray | None:
+        "With two levels, the integers by which each block multiplies its group's minimum."
+        return self._numbers("sub_offsets")
 
     @property
     def tensor_scale(self) -> float | None:

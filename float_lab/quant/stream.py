@@ -76,4 +76,5 @@ class SlabQuantizer:
         return dict(self._encoder.last_parts)
 
     def _block_start(self, index: int) -> int:
-        return self.layout.start_of(self.layout.block_of(index)) if self._short_blocks else index
+        run = self.layout.run_of_blocks
+        return self.layout.start_of(self.layout.block_of(index) // run * run) if self._short_blocks else index

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -26,16 +26,18 @@ class Part(NamedTuple):
     "One of the arrays of a packed tensor."
 
     type: Element  # of each field
-    per: str  # it has a field for each "value", each "block" or the "tensor"
+    per: str  # it has a field for each "value", each "block", each "group" or the "tensor"
 
 
 def parts_of(fmt: Format | Scheme) -> Mapping[str, Part]:
     "The parts of a tensor in `fmt`, by name."
     if isinstance(fmt, Format):
         return {"codes": Part(fmt, "value")}
-    parts = {"codes": Part(fmt.element, "value"), "scales": Part(fmt.scale, "block")}
-    if fmt.offset:
-        parts["offsets"] = Part(fmt.offset, "block")
+    shared = {"scales": fmt.scale} | ({"offsets": fmt.offset} if fmt.offset else {})
+    parts = {"codes": Part(fmt.element, "value")}
+    parts |= {name: Part(kind, "group" if fmt.group > 1 else "block") for name, kind in shared.items()}
+    if fmt.sub_scale:
+        parts |= {f"sub_{name}": Part(fmt.sub_scale, "block") for name in shared}
     if fmt.tensor_scale:
         parts["tensor_scale"] = Part(fp32, "tensor")
     return parts
@@ -66,6 +68,8 @@ class Layout:
             raise ValueError(f"shape {self.shape} has a negative length")
         if not 1 <= self.merged <= max(ndim, 1) or not (self.axis is None or 0 <= self.axis < ndim - 1):
             raise ValueError(f"axis {self.axis} with {self.merged} merged axes does not fit shape {self.shape}")
+        if self.height > 1 and self.merged > 1:
+            raise ValueError("two-dimensional blocks lie in the last two axes, which cannot be merged")
 
     @classmethod
     def of(cls, shape: tuple[int, ...], fmt: Format | Scheme, axis: int | None = None) -> "Layout":
@@ -77,7 +81,8 @@ class Layout:
         if fmt.block_size == "tensor":
             return cls(shape, fmt, merged=max(len(shape), 1))
         if axis is None:
-            return cls(shape, fmt, merged=_axes_to_merge(shape, fmt.block_size))
+            size = fmt.block_size
+            return cls(shape, fmt, merged=1 if isinstance(size, tuple) else _axes_to_merge(shape, size))
         return cls(shape, fmt, axis if axis < len(shape) - 1 else None)
 
     @cached_property
@@ -123,9 +128,23 @@ class Layout:
 
     @cached_property
     def block(self) -> int:
-        "Values in a full block."
-        size = self.format.block_size if isinstance(self.format, Scheme) else "row"
-        return size if isinstance(size, int) else max(self.row_length, 1)
+        "Values in a full block, or in one row of a two-dimensional one."
+        return getattr(self.format, "width", None) or max(self.row_length, 1)
+
+    @cached_property
+    def height(self) -> int:
+        "Rows in a full band; 1 unless blocks are two-dimensional."
+        return getattr(self.format, "height", 1)
+
+    @cached_property
+    def run_of_blocks(self) -> int:
+        "Consecutive blocks in a group; 1 unless there are two levels of scales."
+        return getattr(self.format, "group", 1) // self.height
+
+    @cached_property
+    def matrix_rows(self) -> int:
+        "The length of the axis before the last, in stored order."
+        return math.prod(self.stored_shape[-2:-1])
 
     @cached_property
     def blocks_per_row(self) -> int:
@@ -148,6 +167,32 @@ class Layout:
         row, j = divmod(block, self.blocks_per_row)
         return row * self.row_length + j * self.block
 
+    def group_of(self, block: Any) -> Any:
+        "The field of `scales` that serves a block, or each of an array of blocks."
+        if self.height == 1:
+            return block // self.run_of_blocks
+        row, j = divmod(block, self.blocks_per_row)
+        matrix, row = divmod(row, self.matrix_rows)
+        return (matrix * -(-self.matrix_rows // self.height) + row // self.height) * self.blocks_per_row + j
+
+    def leads(self, block: Any) -> Any:
+        "Whether a block is the first of its group."
+        if self.height == 1:
+            return block % self.run_of_blocks == 0
+        return block // self.blocks_per_row % self.matrix_rows % self.height == 0
+
+    def groups_in(self, first: int, end: int) -> range:
+        "A range of groups that serves a range of blocks. Of two-dimensional blocks, it has whole bands."
+        step = self.blocks_per_row if self.height > 1 else 1
+        if first == end:
+            return range(0)
+        return range(self.group_of(first) // step * step, (self.group_of(end - 1) // step + 1) * step)
+
+    def whole_runs(self, first: int, end: int) -> tuple[int, int]:
+        "A range of blocks, widened to the ends of the groups of consecutive blocks that it touches."
+        run = self.run_of_blocks
+        return first // run * run, min(-(-end // run) * run, self.rows * self.blocks_per_row)
+
     @cached_property
     def parts(self) -> Mapping[str, Part]:
         "The type and the granularity of each part."
@@ -156,6 +201,11 @@ class Layout:
     def part_shape(self, name: str) -> tuple[int, ...]:
         "The shape of a part's fields, in stored order."
         per = self.parts[name].per
+        if per == "group" and self.height > 1:
+            return math.prod(self.stored_shape[:-2]) * -(-self.matrix_rows // self.height), self.blocks_per_row
+        if per == "group":
+            in_row, rest = divmod(self.blocks_per_row, self.run_of_blocks)
+            return (-(-self.rows * self.blocks_per_row // self.run_of_blocks),) if rest else (self.rows, in_row)
         return self.stored_shape if per == "value" else (self.rows, self.blocks_per_row) if per == "block" else ()
 
     def fields_in(self, name: str, start: int, stop: int) -> range:
@@ -163,6 +213,8 @@ class Layout:
         per = self.parts[name].per
         if per == "block":
             return range(*self.blocks_in(start, stop))
+        if per == "group":
+            return self.groups_in(*self.blocks_in(start, stop))
         return range(start, stop) if per == "value" else range(1)
 
     @cached_property

@@ -12,7 +12,10 @@ from typing import Any
 
 from ..core.element import Element
 from ..core.format import Format
+from ..formats.integer import Integer
 from ..formats.names import FORMATS, name_of, parse_format, unknown_name
+from .block_matrices import fp8_squares
+from .code_books import CODEBOOK_SPEC, nf4
 from .integer_blocks import INT_SCHEMES, IntBlocks
 from .mx import MX_SCHEMES
 from .nvfp4 import nvfp4
@@ -20,7 +23,7 @@ from .scaled_fp8 import SCALED_FP8
 from .scheme import Scheme
 
 # %% ../../nbs/schemes/06_lookup.ipynb #411a3575
-SCHEMES = {s.name: s for s in (*SCALED_FP8, *MX_SCHEMES, nvfp4, *INT_SCHEMES)}
+SCHEMES = {s.name: s for s in (*SCALED_FP8, fp8_squares, *MX_SCHEMES, nvfp4, *INT_SCHEMES, nf4)}
 
 
 def get_format(named: Any) -> Format | Scheme:
@@ -37,7 +40,8 @@ def list_formats() -> list[Format | Scheme]:
 # %% ../../nbs/schemes/06_lookup.ipynb #787d08f0
 @lru_cache(maxsize=512)
 def _by_name(typed: str) -> Format | Scheme:
-    name = name_of(typed)
+    table = re.match(f"{CODEBOOK_SPEC}(?=:)|", typed)[0]  # type: ignore[index]  # longer than any name may be
+    name = table + name_of(typed.removeprefix(table))
     name = re.sub(r"^(mxfp8)_e4m3|^(mxfp4)_e2m1", r"\1\2", name)
     if name in ("mxfp6", "mxfp6_ceil"):
         raise ValueError(f"{name!r} is ambiguous: choose mxfp6_e2m3{name[5:]} or mxfp6_e3m2{name[5:]}")
@@ -46,25 +50,28 @@ def _by_name(typed: str) -> Format | Scheme:
     raise unknown_name(name, SCHEMES)
 
 # %% ../../nbs/schemes/06_lookup.ipynb #bb87e905
-_BLOCK = r"(tensor|row|block\d{1,10})"
+_BLOCK = r"(tensor|row|block\d{1,10}(?:x\d{1,10})?)"
+_SPEC = r"([^:]+):([^:]+):([^:]+):([^:]+)(?::(u?int\d):(\d{1,10}))?(:global)?(:search)?"
 _BY_SPEC = {s.spec: s for s in SCHEMES.values()}
 
 
-def _block(text: str) -> int | str:
-    digits = text.removeprefix("block")
-    return int(digits) if digits.isdecimal() else text
+def _block(text: str) -> Any:
+    match = re.fullmatch(r"(?:block)?(?:(\d+)x)?(\d+)", text)
+    return (int(match[1] or 1), int(match[2])) if match else text
 
 
 def _parse_scheme(name: str) -> Scheme | None:
-    if match := re.fullmatch(rf"int([248])(_asym)?(?:_{_BLOCK})?(?:_(\w+))?", name):
+    if match := re.fullmatch(rf"int([2-8])(_asym)?(?:_{_BLOCK})?(?:_(\w+))?", name):
         bits, asymmetric, block, scale = match.groups()
         if scale is None or parse_format(scale):
             return IntBlocks(int(bits), _block(block or "32"), not asymmetric, scale)
     elif match := re.fullmatch(rf"([\w-]+)_{_BLOCK}", name):
         if element := parse_format("e4m3fn" if match[1] == "fp8" else match[1]):
             return Scheme(element, block_size=_block(match[2]), name=name)
-    elif match := re.fullmatch(r"([^:]+):([^:]+):([^:]+):([^:]+)(:global)?", name):
+    elif match := re.fullmatch(_SPEC, name):
         kind = next(filter(None, (each.from_spec(match[1]) for each in Element.kinds.values())), match[1])
-        scheme = Scheme(kind, match[2], _block(match[3]), match[4], bool(match[5]))
+        more: dict[str, Any] = {"method": match[8] and "search"}
+        more |= {"sub_scale": Integer.from_spec(match[5]), "super_block": int(match[6])} if match[5] else {}
+        scheme = Scheme(kind, match[2], _block(match[3]), match[4], bool(match[7]), **more)
         return _BY_SPEC.get(scheme.spec, scheme)
     return None

@@ -19,7 +19,7 @@ from ..tensors.strides import Shape, indexed, is_dense, reach
 from ..tensors.tensor import PackedTensor, Tensor, stored_strides, tensor
 from ..wgsl.binding_ranges import GRAIN, SECTION_PARAMS, Blocking, section, section_length, sections, window
 from ..wgsl.loader import Loader
-from ...schemes.layout import Layout
+from ...schemes.layout import Layout, element_of
 from ...schemes.scheme import Scheme
 
 # %% ../../../nbs/gpu/codec/01_dequantize.ipynb #914f484c
@@ -29,13 +29,13 @@ fn store(quad: u32, words: w_Run, block: w_Block) {{
     if i >= params.count {{ return; }}
     var bits = bitcast<vec4<u32>>(w_values(words, block)[0]);
     if {straddled} {{
-        var b = block_of(i);
+
         var column = column_of(i);
         for (var done = left_at(column); done < min(4u, params.count - i); done += left_at(column)) {{
             column += left_at(column);
             column = select(column, 0u, column == period());
-            b++;
-            bits = select(bits, bitcast<vec4<u32>>(w_values(words, w_block(b))[0]), vec4(0u, 1u, 2u, 3u) >= vec4(done));
+            let again = bitcast<vec4<u32>>(w_values(words, w_block(block_of(i + done)))[0]);
+            bits = select(bits, again, vec4(0u, 1u, 2u, 3u) >= vec4(done));
         }}
     }}
     out[quad] = bits;
@@ -51,6 +51,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let first = (group.x + params.first_group.x) * {threads}u * {quads}u + thread;
     let last = (params.count - 1u) / 4u;
     {fetches}
+    {table}
     {stores}
 }}
 """
@@ -61,8 +62,9 @@ _FETCH = """let quad{n} = first + {offset}u;
 # %% ../../../nbs/gpu/codec/01_dequantize.ipynb #6e075104
 @lru_cache(maxsize=512)
 def _kernel(fmt: Format | Scheme, blocking: Blocking, target: Device) -> Kernel:
-    loader = Loader("w", fmt, run=4, exact=True, native_half=False)
+    loader = Loader("w", fmt, run=4, exact=True, native_half=False, table=not element_of(fmt).grid)
     source = (_STORE + _MAIN).format(
+        table=f"w_fill_table(thread, {THREADS}u); workgroupBarrier();" * loader.table,
         threads=THREADS,
         quads=QUADS,
         straddled=str(blocking.straddled).lower(),
@@ -99,8 +101,8 @@ def _packed_rows(packed: PackedTensor, shape: Shape, start: int) -> PackedTensor
         return None
     new, parts = Layout(shape, old.format, None, old.merged), {}
     for part, (count, bits) in new.fields.items():
-        first = old.fields_in(part, start, start + size).start
-        if first * bits % 32 or count * bits % 8:
+        first = (held := old.fields_in(part, start, start + size)).start
+        if first * bits % 32 or count * bits % 8 or len(held) != count or not old.leads(old.block_of(start)):
             return None
         parts[part] = packed.device.allocate(count * bits // 8)
         copy_bytes(packed.parts[part], first * bits // 8, parts[part], 0, count * bits // 8)

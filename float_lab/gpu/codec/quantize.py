@@ -39,6 +39,11 @@ def quantize(
     fmt = layout.format
     if isinstance(fmt, Format):
         require_float32(fmt)
+    elif fmt.group > 1 or fmt.method == "search":
+        raise ValueError(
+            f"the GPU chooses scales by a rule, one block of a row at a time, which does not do for {fmt}: "
+            "use gpu.tensor(fl.quantize(...))"
+        )
     if not np.can_cast(x.dtype, np.float32):
         return cast(PackedTensor, tensor(fl.quantize(x, fmt, rounding, saturate, seed, axis)))
     rounding = fmt.rounding if rounding is None else choice("rounding", rounding, ROUNDINGS)

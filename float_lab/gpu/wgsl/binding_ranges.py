@@ -14,7 +14,8 @@ from ...schemes.layout import Layout
 from ...schemes.scheme import Scheme
 
 # %% ../../../nbs/gpu/wgsl/05_binding_ranges.ipynb #b180c8c2
-SECTION_PARAMS = dict.fromkeys(("count", "phase", "first_block", "block", "row_length", "blocks_per_row"), "u32")
+_PARAMS = ("count", "phase", "first_block", "block", "row_length", "blocks_per_row", "matrix_rows")
+SECTION_PARAMS = dict.fromkeys(_PARAMS, "u32")
 
 _BLOCKS = """
 fn period() -> u32 {{ return {period}; }}
@@ -27,15 +28,22 @@ _BLOCK_OF = {
     "even": "return params.first_block + (i + params.phase) / {block};",
     "ragged": """let row = (i + params.phase) / period();
     return params.first_block + row * params.blocks_per_row + column_of(i) / {block};""",
+    "matrix": """let band = (i + params.phase) / period() / {height}u;
+    return params.first_block + band * params.blocks_per_row + column_of(i) / {block};""",
+    "stack": """let row = (i + params.phase) / period();
+    let matrix = row / params.matrix_rows;
+    let band = matrix * ((params.matrix_rows - 1u) / {height}u + 1u) + (row - matrix * params.matrix_rows) / {height}u;
+    return params.first_block + band * params.blocks_per_row + column_of(i) / {block};""",
 }
 
 # %% ../../../nbs/gpu/wgsl/05_binding_ranges.ipynb #7fe67f06
 class Blocking(NamedTuple):
     "What a shader needs to know in advance about a layout's blocks."
 
-    kind: str  # "single", "even" or "ragged"
+    kind: str  # "single", "even", "ragged", "matrix" or "stack"
     block: int | None  # the block size, where the scheme fixes it
     straddled: bool  # whether a run can lie in more than one block
+    height: int = 1
 
     @classmethod
     def of(cls, layout: Layout, run: int) -> "Blocking":
@@ -45,14 +53,17 @@ class Blocking(NamedTuple):
             return cls("single", None, False)
         even = layout.rows == 1 or layout.row_length % layout.block == 0
         straddled = layout.block % run != 0 or not (even or layout.row_length % run == 0)
-        return cls("even" if even else "ragged", fmt.block_size if isinstance(fmt.block_size, int) else None, straddled)
+        if layout.height > 1 and layout.rows > 1:
+            return cls("matrix" if layout.rows == layout.matrix_rows else "stack", fmt.width, straddled, layout.height)
+        return cls("even" if even else "ragged", fmt.width, straddled)
 
     @property
     def source(self) -> str:
         "WGSL for `block_of`, `period`, `column_of` and `left_at`. It needs `SECTION_PARAMS`."
         block = f"{self.block}u" if self.block else "params.block"
-        period = "params.row_length" if self.kind == "ragged" else block
-        return _BLOCKS.format(period=period, block=block, block_of=_BLOCK_OF[self.kind].format(block=block))
+        period = block if self.kind in ("single", "even") else "params.row_length"
+        block_of = _BLOCK_OF[self.kind].format(block=block, height=self.height)
+        return _BLOCKS.format(period=period, block=block, block_of=block_of)
 
 # %% ../../../nbs/gpu/wgsl/05_binding_ranges.ipynb #e48d3b8d
 GRAIN = 8 * ALIGNMENT
@@ -70,7 +81,8 @@ class Section(NamedTuple):
         "The window of each part that holds this section, in the order of `Layout.fields`."
         if self.stop - self.start == layout.size:
             return [parts[name] for name in layout.fields]
-        fields = {"value": range(self.start, self.stop), "block": self.blocks, "tensor": range(1)}
+        groups = range(self.blocks.start // layout.run_of_blocks, -(-self.blocks.stop // layout.run_of_blocks))
+        fields = {"value": range(self.start, self.stop), "block": self.blocks, "group": groups, "tensor": range(1)}
         return [window(parts[name], fields[part.per], part.type.bits) for name, part in layout.parts.items()]
 
 
@@ -87,15 +99,18 @@ def section_length(nbytes: int, step: int = GRAIN) -> int:
 def section(layout: Layout, start: int, stop: int) -> Section:
     "The section of the values from `start`, a multiple of `GRAIN`, to `stop`."
     kind = Blocking.of(layout, 1).kind
-    period = {"single": 1, "even": layout.block, "ragged": layout.row_length}[kind]
+    periods = {"single": 1, "even": layout.block, "ragged": layout.row_length}
+    period = periods.get(kind, layout.matrix_rows * layout.row_length)
     if period >= 2**31:
-        raise ValueError(f"the GPU takes scaled rows of under 2**31 values, and these have {layout.row_length:,}")
-    phase = start % period
-    blocks = range(layout.block_of(start) // GRAIN * GRAIN, layout.block_of(stop - 1) + 1)
-    if kind == "single":
-        blocks = range(1)
-    first = layout.block_of(start - phase) - blocks.start
-    params = (stop - start, phase, first, layout.block, layout.row_length, layout.blocks_per_row)
+        what = "rows" if kind in periods else "matrices"
+        raise ValueError(f"the GPU takes scaled {what} of under 2**31 values, and these have {period:,}")
+    phase, grain = start % period, GRAIN * layout.run_of_blocks
+    needed, first = range(layout.block_of(start), layout.block_of(stop - 1) + 1), layout.block_of(start - phase)
+    if layout.height > 1:
+        needed, first = layout.groups_in(needed.start, needed.stop), layout.group_of(first)
+    blocks = range(1) if kind == "single" else range(needed.start // grain * grain, needed.stop)
+    sizes = layout.block, layout.row_length, layout.blocks_per_row, layout.matrix_rows
+    params = (stop - start, phase, first - blocks.start, *sizes)
     return Section(start, stop, blocks, tuple(param % 2**32 for param in params))
 
 

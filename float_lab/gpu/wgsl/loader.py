@@ -34,8 +34,7 @@ from ...schemes.scheme import Scheme
 def best_run(fmt: Format | Scheme) -> int:
     "The shortest run that fills the widest loads, cut to fit a block where a multiple of 4 does."
     run = min(128 // math.gcd(element_of(fmt).bits, 128), 32)
-    block = fmt.block_size if isinstance(fmt, Scheme) else None
-    return max(math.gcd(run, block), 4) if isinstance(block, int) else run
+    return max(math.gcd(run, fmt.width), 4) if isinstance(fmt, Scheme) and fmt.width else run
 
 
 def word_type(run_bits: int) -> tuple[int, str]:
@@ -127,13 +126,15 @@ def _fetching(loader: Loader) -> str:
     )
 
 # %% ../../../nbs/gpu/wgsl/04_loader.ipynb #239b86f2
-def _field(part: str, bits: int) -> tuple[list[str], str]:
+def _field(part: str, bits: int, b: str = "b") -> tuple[list[str], str]:
     "WGSL that loads the words around field `b` of a part, and WGSL that takes the field from them."
-    first, shift, mask = f"stored.{part}[0]", f"((b * {bits}u) & 31u)", u32((1 << bits) - 1)
+    first, shift, mask = f"stored.{part}[0]", f"(({b} * {bits}u) & 31u)", u32((1 << bits) - 1)
     if 32 % bits == 0:
-        return [f"${part}[b / {32 // bits}u]"], f"(({first} >> {shift}) & {mask})"
-    loads = [f"${part}[{word_of('b', bits)} + {j}u]" for j in range(2)]
-    return loads, f"((({first} >> {shift}) | ((stored.{part}[1] << 1u) << (31u - {shift}))) & {mask})"
+        return [f"${part}[{b} / {32 // bits}u]"], f"(({first} >> {shift}) & {mask})"
+    loads = [f"${part}[{word_of('(b & ~3u)', bits)} + {j}u]" for j in range(2)]
+    shift = f"(((b & ~3u) * {bits}u) & 31u)"
+    four = f"(({first} >> {shift}) | ((stored.{part}[1] << 1u) << (31u - {shift})))"
+    return loads, f"(({four} >> (b % 4u * {bits}u)) & {mask})"
 
 # %% ../../../nbs/gpu/wgsl/04_loader.ipynb #5ec59c31
 def _scale_decoder(loader: Loader) -> str:
@@ -145,28 +146,41 @@ def _scale_decoder(loader: Loader) -> str:
         "$decode_scale(code: u32) -> u32", ["let words = array(code);", f"return bitcast<u32>({value});"]
     )
 
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #e776aa86
+def _float_field(loader: Loader, part: str, loads: dict[str, list[str]]) -> str:
+    "WGSL for the bits of a block's scale, or of an offset in the same format. What it reads is added to `loads`."
+    fmt, sub = loader.format, loader.format.sub_scale
+    loads[part], code = _field(part, fmt.scale.bits, f"(b / {fmt.group}u)" if sub else "b")
+    if not sub:
+        return f"$decode_scale({code})"
+    loads[f"sub_{part}"], own = _field(f"sub_{part}", sub.bits)
+    own = f"f32(i32({own} ^ {u32(-sub.min_int)}) - {-sub.min_int})"
+    if loader.exact and not fits_half(fmt.scale):
+        return f"product($decode_scale({code}), bitcast<u32>({own}))"
+    return f"bitcast<u32>(bitcast<f32>($decode_scale({code})) * {own})"
+
 # %% ../../../nbs/gpu/wgsl/04_loader.ipynb #ba66f350
 def _blocks(loader: Loader) -> str:
     fmt, source = loader.format, "struct $Block { scale: f32, zero: f32, minimum: f32 }\n"
     scale, zero, minimum, loads = "1.0", "0.0", "0.0", {"scales": ["0u"]}
     if isinstance(fmt, Scheme):
         source += _scale_decoder(loader)
-        loads["scales"], code = _field("scales", fmt.scale.bits)
-        factors = [f"$decode_scale({code})"] + ["$tensor_scale[0]"] * (fmt.tensor_scale and not loader.exact)
+        factors = [_float_field(loader, "scales", loads)] + ["$tensor_scale[0]"] * (
+            fmt.tensor_scale and not loader.exact
+        )
         scale = " * ".join(f"{'$lifted' if loader.lift else 'bitcast<f32>'}({factor})" for factor in factors)
         if power := loader.lift // len(factors):
             normal, subnormal = f"bitcast<f32>(x) * 0x1p{power}f", f"f32(x) * 0x1p{power - 149}f"
             source += function("$lifted(x: u32) -> f32", [f"return select({normal}, {subnormal}, x < 0x800000u);"])
-        if fmt.offset_bits:
-            loads["offsets"], code = _field("offsets", fmt.offset_bits)
         if fmt.decoding == "symmetric":
             zero = f"{1 << (fmt.element.bits - 1)}.0"
         elif fmt.decoding == "zero_point":
+            loads["offsets"], code = _field("offsets", fmt.offset_bits)
             zero = f"f32({code})"
         elif fmt.decoding == "float_zero":
-            zero = f"bitcast<f32>($decode_scale({code}))"
+            zero = f"bitcast<f32>({_float_field(loader, 'offsets', loads)})"
         elif fmt.decoding == "minimum":
-            minimum = f"bitcast<f32>($decode_scale({code}))"
+            minimum = f"bitcast<f32>({_float_field(loader, 'offsets', loads)})"
     members = ", ".join(f"{part}: array<u32, {len(words)}>" for part, words in loads.items())
     fetched = ", ".join(f"array({', '.join(words)})" for words in loads.values())
     return (

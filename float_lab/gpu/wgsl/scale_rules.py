@@ -204,9 +204,10 @@ def _on_grid(scheme: Scheme, rounding: str) -> str:
 
 # %% ../../../nbs/gpu/wgsl/07_scale_rules.ipynb #f281f9be
 def _by_table(scheme: Scheme) -> str:
+    exact = "product(x, scale.inverse)" if scheme.element.in_float32 else "exact_quotient(x, scale.divisor)"
     any_code = [
         "let size = scale.divisor & ~SIGN;",
-        "let unrounded = select(0u, exact_quotient(x, scale.divisor), size <= INF && size != 0u);",
+        f"let unrounded = select(0u, {exact}, size <= INF && size != 0u);",
         "let code = to_element(unrounded);",
         f"let kept = select(0u, {NONZERO_OUT}u, (unrounded << 1u) != 0u && (from_element(code) << 1u) != 0u);",
         f"return vec2(code, select(0u, {NONZERO_IN}u, (x << 1u) != 0u) | kept);",

@@ -16,6 +16,7 @@ import numpy as np
 from h5py import h5a, h5s, h5t
 
 from ...core.format import Format
+from ...schemes.code_books import Codebook
 from ...schemes.layout import Layout, stored_spec
 from ...schemes.lookup import get_format
 from ...schemes.scheme import Scheme
@@ -68,14 +69,18 @@ def entry(label: dict[str, Any], key: str, *kinds: type) -> Any:
     return label[key]
 
 # %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #6d5646e1
-def tensor_label(layout: Layout, in_floats: bool = False) -> bytes:
-    "The label of a tensor; `in_floats` if its values are stored as float32 or float64, as they are for netCDF."
+def _is_of_version_2(fmt: Format | Scheme) -> bool:
+    return isinstance(fmt, Scheme) and (fmt.group > 1 or isinstance(fmt.element, Codebook))
+
+
+def tensor_label(layout: Layout, **more: Any) -> bytes:
+    "The label of a tensor. `more` are entries of version 2, which say how it is stored."
     entries: dict[str, Any] = {"name": layout.format.name, "format": stored_spec(layout.format)}
     if get_format(entries["format"]) != layout.format:  # it also raises, rather than write what nobody can read
         raise ValueError(f"{layout.format} cannot be saved: its spec reads back as another format")
     if isinstance(layout.format, Scheme):
         entries |= {"shape": list(map(int, layout.shape)), "axis": layout.axis, "merged": layout.merged}
-    return label_text(2 if in_floats else 1, **entries, **{"storage": "ieee"} if in_floats else {})
+    return label_text(2 if more or _is_of_version_2(layout.format) else 1, **entries, **more)
 
 # %% ../../../nbs/hdf5/datatypes/03_labels.ipynb #3800f6da
 def labelled_format(label: dict[str, Any]) -> Format | Scheme:
