@@ -6,6 +6,7 @@
 __all__ = ['File', 'open', 'Tensors', 'load']
 
 # %% ../../nbs/files/04_opening.ipynb #05d97788
+import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from ..checkpoints.family import assemble
+from ..checkpoints.signs import KEY, config_of, loose_codes
 from ..core.interrupts import holding_interrupts
 from ..display.text import size_text
 from .file_type import Contents, FileType, Opener, file_types
@@ -42,9 +45,25 @@ def _type_of(file: OpenFile) -> FileType:
         next((why for start, why in _MISTAKES.items() if head.startswith(start)), unknown if head else "it is empty")
     )
 
+# %% ../../nbs/files/04_opening.ipynb #40413368
+def _assembled(stored: Contents, folder: Path) -> Contents:
+    "The weights of a checkpoint in `folder`. Its configuration joins the attributes of `stored`."
+    try:
+        config = config_of(stored.attrs, folder)
+    except (ValueError, OSError) as error:
+        if loose_codes(stored):  # other files do not depend on their neighbours
+            raise ValueError(f"it is already quantised, and its configuration cannot be read: {error}") from None
+        return stored
+    if config:
+        stored.attrs.setdefault(KEY, json.dumps(config))
+    weights = assemble(stored, config)
+    return stored if weights is None else Contents(weights, {k: v for k, v in stored.attrs.items() if k != KEY})
+
 # %% ../../nbs/files/04_opening.ipynb #3edcfed5
 class File(Mapping[str, LazyArray]):
     "An open file: a mapping from names to lazy arrays, with the file's `attrs`. `fl.open` makes one."
+
+    refusal: str | None = None  # why its quantised weights cannot be put together, so that it lists them as stored
 
     def __init__(self, path: str | os.PathLike[str], follow_external: bool = False) -> None:
         self.path, self.opener = Path(path).expanduser(), Opener(follow_external)
@@ -52,6 +71,14 @@ class File(Mapping[str, LazyArray]):
         try:
             with holding_interrupts():
                 self.type, self.contents = _read(self.path, self.opener)
+                self.stored = self.contents
+                try:
+                    if "safetensors" in self.kind:
+                        self.contents = _assembled(self.stored, self.opener.files[0].path.parent)
+                except ValueError as error:
+                    self.refusal = f"{self.path}: {error}"
+                for contents in (self.stored, self.contents)[self.contents is self.stored :]:
+                    _hand_out_attrs(contents)
         except BaseException:
             self.close()
             raise
@@ -75,6 +102,12 @@ class File(Mapping[str, LazyArray]):
     def data_size(self, array: LazyArray) -> int:
         "Bytes that one of the file's arrays takes in it, before any compression."
         return array.stored_nbytes
+
+    def as_stored(self) -> "File":
+        "The same open file, with the codes and scales of quantised weights as tensors of their own."
+        raw = File.__new__(File)
+        vars(raw).update(vars(self), contents=self.stored)
+        return raw
 
     def load(self) -> "Tensors":
         "Read every tensor."
@@ -110,7 +143,7 @@ class File(Mapping[str, LazyArray]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, self._reopening
+        return _reopened, (*self._reopening, self.contents is self.stored)
 
     def __repr__(self) -> str:
         state = "closed" if self.opener.files[0].closed else f"{len(self):,} tensor{'s' * (len(self) != 1)}"
@@ -135,27 +168,35 @@ def _read(path: Path, opener: Opener) -> tuple[FileType, Any]:
         contents = read_shards(paths, opener) if len(paths) > 1 else kind.read(opener.files[0], opener)
     except ValueError as error:
         raise ValueError(str(error) if str(error).startswith(f"{absolute(path)}: ") else f"{path}: {error}") from None
+    return kind, contents
+
+
+def _hand_out_attrs(contents: Any) -> None:
     for key, value in contents.attrs.items() if isinstance(contents, Contents) else ():
         name, _, own = key.rpartition("/")
         if name in contents:
             contents[name].attrs[own] = value
-    return kind, contents
 
 
-def _reopened(path: Path, follow_external: bool, stamps: list[Any]) -> File:
+def _reopened(path: Path, follow_external: bool, stamps: list[Any], raw: bool = False) -> File:
     file = File(path, follow_external)
     if file._reopening[2] != stamps:
         file.close()
         raise ValueError(f"{path} has changed since it was opened")
-    return file
+    return file.as_stored() if raw else file
 
-# %% ../../nbs/files/04_opening.ipynb #4f1c2ebe
+# %% ../../nbs/files/04_opening.ipynb #f915c0d6
 def open(
     path: str | os.PathLike[str],  # an HDF5, safetensors, .npy, .npz or GGUF file, or a checkpoint's index or folder
     follow_external: bool = False,  # let an HDF5 file's links and storage lead to other files
+    raw: bool = False,  # list the codes and scales of a checkpoint that is already quantised, as they are stored
 ) -> File:
     "Open a file of tensors without reading them. Use it in a `with` block, or `close` it."
-    return File(path, follow_external)
+    file = File(path, follow_external)
+    if file.refusal and not raw:
+        file.close()
+        raise ValueError(f"{file.refusal}. With raw=True, `open` and `load` give its tensors as they are stored")
+    return file.as_stored() if raw else file
 
 # %% ../../nbs/files/04_opening.ipynb #381da4b0
 class Tensors(dict[str, Any]):
@@ -190,7 +231,8 @@ class Tensors(dict[str, Any]):
 def load(
     path: str | os.PathLike[str],  # as for `open`
     follow_external: bool = False,  # let an HDF5 file's links and storage lead to other files
+    raw: bool = False,  # as for `open`
 ) -> Tensors:
     "Read all the tensors of a file, and its attributes."
-    with File(path, follow_external) as file:
+    with open(path, follow_external, raw) as file:
         return file.load()

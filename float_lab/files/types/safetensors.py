@@ -17,17 +17,9 @@ import numpy as np
 from ...core.format import Format
 from ..file_type import Cargo, Contents, FileType, Target, register
 from ...formats.names import FORMATS
-from float_lab.storage.flat import (
-    OpenFile,
-    StoredType,
-    byte_slabs,
-    checked_shape,
-    flat_array,
-    stored_bits,
-    stored_type_of,
-)
+from ...storage.flat import Bundle, OpenFile, StoredType, checked_shape, flat_array, stored_bits
 from ...storage.lazy import LazyArray
-from ...storage.metadata import attrs_from_text, attrs_to_text, parse_object
+from ...storage.metadata import attrs_from_text, attrs_to_text, parse_object, without_repeats
 
 # %% ../../../nbs/files/types/02_safetensors.ipynb #3ed0e4f3
 _NUMPY = dict(BOOL="?", U8="u1", I8="i1", U16="<u2", I16="<i2", U32="<u4", I32="<i4", U64="<u8", I64="<i8")
@@ -90,24 +82,30 @@ def safetensors_refusal(stored: Any, size: int) -> str | None:
     return None
 
 # %% ../../../nbs/files/types/02_safetensors.ipynb #d020c04b
-def write_safetensors(path: Path, arrays: Mapping[str, np.ndarray | LazyArray], attrs: Mapping[str, Any]) -> None:
+def write_safetensors(
+    path: Path, arrays: Mapping[str, np.ndarray | LazyArray | Bundle], attrs: Mapping[str, Any]
+) -> None:
     "Fill the empty file `path` with `arrays`, which `safetensors_refusal` has passed."
     if "__metadata__" in arrays:
         raise ValueError("safetensors reserves the name '__metadata__'")
-    header: dict[str, Any] = ({"__metadata__": attrs_to_text(attrs)} if attrs else {}) | dict.fromkeys(arrays)
-    types = {name: stored_type_of(array) for name, array in arrays.items()}
-    order, end = sorted(arrays, key=lambda name: -stored_bits(types[name])), 0
-    for name in order:
-        start, end = end, end + arrays[name].nbytes
-        header[name] = {"dtype": _TAGS[types[name]], "shape": arrays[name].shape, "data_offsets": [start, end]}
+    bundles = [Bundle.of(name, array) for name, array in arrays.items()]
+    pieces = without_repeats([piece for bundle in bundles for piece in bundle.pieces.items()])
+    header: dict[str, Any] = ({"__metadata__": attrs_to_text(attrs)} if attrs else {}) | dict.fromkeys(pieces)
+    places, end = {}, 0
+    for name, (shape, stored) in sorted(pieces.items(), key=lambda piece: -stored_bits(piece[1][1])):
+        places[name], end = end, end + math.prod(shape) * stored_bits(stored) // 8
+        header[name] = {"dtype": _TAGS[stored], "shape": shape, "data_offsets": [places[name], end]}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > HEADER_LIMIT:
         raise ValueError(f"the names and attributes take {len(text):,} bytes, and safetensors allows {HEADER_LIMIT:,}")
     with path.open("r+b", buffering=1 << 18) as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name in order:
-            file.writelines(byte_slabs(arrays[name]))
+        for bundle in sorted(bundles, key=lambda bundle: max(map(places.__getitem__, bundle.pieces))):
+            for name, data in bundle.slabs():
+                if file.tell() != (place := 8 + len(text) + places[name]):  # a seek empties the buffer
+                    file.seek(place)
+                places[name] += file.write(data)
 
 # %% ../../../nbs/files/types/02_safetensors.ipynb #cad968cd
 def _write(target: Target, cargo: Cargo) -> None:
