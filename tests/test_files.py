@@ -113,7 +113,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, suffix):
         ("m.npz", {"a": {"b": [1]}, "a/b": [2]}, {}, "two tensors are named 'a/b'"),
         ("m.npz", {3: [1]}, {}, "name is a string"),
         ("m.npy", {"a": [1], "b": [2]}, {}, "one array"),
-        ("m.gguf", {}, {}, "only read"),
+        ("m.gguf", {}, {}, "needs GGUF metadata"),
         ("m.pt", {}, {}, "suffix"),
     ],
 )

@@ -132,7 +132,8 @@ def nbits_model(inputs, **tensors):
     [
         ("b, s, z", dict(z=normal(3, 2) + 8)),
         ('b, s, "", g', dict(g=np.arange(64, dtype="i4") // 32)),
-        ("b, s, z, g", dict(z=np.uint8([0x35, 0x9A, 0x70]), g=np.arange(64, dtype="i4") % 2)),
+        ('b, s, "", g', dict(g=np.arange(64, dtype="i4") % 2)),
+        ("b, s, z, g", dict(z=normal(3, 2) + 8, g=np.arange(64, dtype="i4") % 2)),
         ('b, s, "", "", bias', dict(bias=normal(3))),
     ],
 )

@@ -152,8 +152,8 @@ def _entry_in(cargo: Cargo, name: str, record: Mapping[str, Any], notes: list[st
     )
     if not is_rounded and (entry := _entry(stored, False)):
         return entry
-    cause = "llama.cpp needs that" if is_rounded else f"its rows do not fit GGUF's {stored.stored_as}"
-    notes.append(f"{name} is float32, as {cause}")
+    cause = "llama.cpp needs float32" if is_rounded else f"its rows do not fit GGUF's {stored.stored_as}"
+    notes.append(f"{name} is widened, as {cause}")
     return _Entry(0, 4 * array.size, (np.ascontiguousarray(slab, "<f4") for slab in stored.slabs()))
 
 # %% ../../../nbs/files/types/05_gguf.ipynb #5537f7e7
