@@ -31,7 +31,9 @@ def types_of(path):
 
 def fields_of(path):
     """The bytes of each key, with its types and its value."""
-    return {key: b"".join(part.tobytes() for part in field.parts) for key, field in gguf.GGUFReader(path).fields.items()}
+    return {
+        key: b"".join(part.tobytes() for part in field.parts) for key, field in gguf.GGUFReader(path).fields.items()
+    }
 
 
 def file_type_of(path):
@@ -74,7 +76,9 @@ def test_empty_arrays_keep_their_types(tmp_path):
     """Made by hand, since the gguf package writes none."""
     keys = {b"general.architecture": struct.pack("<IQ", 8, 1) + b"x"}
     keys |= {b"k%d" % kind: struct.pack("<IIQ", 9, kind, 0) for kind in (5, 8, 9)}
-    data = struct.pack("<4sIQQ", b"GGUF", 3, 0, 4) + b"".join(struct.pack("<Q", len(k)) + k + v for k, v in keys.items())
+    data = struct.pack("<4sIQQ", b"GGUF", 3, 0, 4) + b"".join(
+        struct.pack("<Q", len(k)) + k + v for k, v in keys.items()
+    )
     (tmp_path / "a.gguf").write_bytes(data := data + bytes(-len(data) % 32))
     fl.convert(tmp_path / "a.gguf", tmp_path / "b.h5", "same")
     fl.convert(tmp_path / "b.h5", tmp_path / "c.gguf", "same")

@@ -154,7 +154,8 @@ def test_operands_of_the_wrong_size_are_named(tmp_path):
 
 
 def test_scales_of_other_operators_are_never_rounded(tmp_path):
-    text = "(float[M, 64] x) => (float[M, 64] y) { w = DequantizeLinear <axis = 0, block_size = 2> (q, s) y = MatMul(x, w) }"
+    text = """(float[M, 64] x) => (float[M, 64] y) {
+        w = DequantizeLinear <axis = 0, block_size = 2> (q, s)  y = MatMul(x, w) }"""
     path = saved(model_of(text, q=np.ones((64, 64), "i1"), s=normal(32, 64)), tmp_path / "m.onnx")
     for name in ("out.onnx", "out.h5"):
         assert "scales" in fl.convert(path, tmp_path / name, "fp16").kept["s"]
@@ -249,7 +250,8 @@ def test_the_result_is_that_of_their_quantiser(tmp_path, fmt, k, options, dtype)
     model, x = product(w := normal(k, 19, dtype=dtype)), normal(5, k, seed=1, dtype=dtype)
     report, path = converted(model, tmp_path, fmt)
     assert same(run(path, x=x)[0], run(by_their_quantiser(model, **options), x=x)[0])
-    assert same(ours := fl.load(path)["w"], fl.quantize(w, fmt, axis=0))
+    ours = fl.load(path)["w"]
+    assert same(ours, fl.quantize(w, fmt, axis=0))
     error = np.linalg.norm(ours.dequantize() - w) / np.linalg.norm(w.astype("f4"))
     assert report["w"].stats.relative_rms == pytest.approx(error, rel=1e-3)
 
@@ -415,7 +417,9 @@ def test_a_model_past_2_gb(tmp_path):
         f"h{i + 1} = com.microsoft.MatMulNBits <K = {size}, N = {size}, bits = 4, block_size = 32> (h{i}, b{i}, s)"
         for i in range(layers)
     )
-    codes = {f"b{i}": np.random.default_rng(i).integers(0, 256, (size, size // 32, 16), np.uint8) for i in range(layers)}
+    codes = {
+        f"b{i}": np.random.default_rng(i).integers(0, 256, (size, size // 32, 16), np.uint8) for i in range(layers)
+    }
     text = f"(float[1, {size}] h0) => (float[1, {size}] h{layers}) {{ {nodes} }}"
     model, x = model_of(text, **codes, s=normal(size, size // 32) / 400), normal(1, size)
     model.opset_import.add(domain="com.microsoft", version=1)

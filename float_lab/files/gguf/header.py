@@ -71,9 +71,7 @@ def _read_items(cursor: Cursor, kind: int, count: int, depth: int = 0) -> tuple[
         arrays = [_read_items(cursor, cursor.number(4), cursor.count(1), depth + 1) for _ in range(count)]
         return [items for items, _ in arrays], [f"{each}[]" if isinstance(each, str) else each for _, each in arrays]
     dtype = np.dtype(_NAMES[kind])
-    return np.frombuffer(cursor.take(count * dtype.itemsize), dtype.newbyteorder(cursor.order)).astype(
-        dtype
-    ), dtype.name
+    return np.frombuffer(cursor.take(count * dtype.itemsize), cursor.order + dtype.str[1:]).astype(dtype), dtype.name
 
 
 def _read_value(cursor: Cursor) -> tuple[Any, Spelled]:

@@ -189,7 +189,7 @@ def _packed(name: str, codes: Constant, packing: Packing, data: TensorData) -> L
                 layout.part_nbytes[part], partial(_repacked, operands, part, count * bits // packing.n)
             )
     layout = layout if codes.labels.get(SHAPE_KEY) == "N,K" else layout.transposed()
-    groups = packing.groups and _plain(name, packing.groups, data)[...].ravel()
+    groups = _plain(name, packing.groups, data)[...].ravel() if packing.groups else None
     if groups is not None and not np.array_equal(groups, np.arange(packing.k) // packing.block_size):
         return _Regrouped(operands, groups, name, data.file.source)
     return LazyArray(layout.shape, np.float32, layout, parts, name, data.file.source)

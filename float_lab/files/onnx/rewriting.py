@@ -175,7 +175,7 @@ def _packed_tensors(editor: Editor, name: str, layout: Any, working: Any, operan
 def _product(editor: Editor, node: Any, operator: str, weight: list[str], working: Any, **sizes: int) -> list[Any]:
     "Nodes that compute what a `MatMul`, `Gemm` or `MatMulNBits` node does, with `operator` and another weight."
     nodes: list[Any] = []
-    add = partial(editor.node, nodes, stem=node.name or node.output[0])
+    add: Any = partial(editor.node, nodes, stem=node.name or node.output[0])
 
     def scaled(value: str, factor: float) -> str:
         tensor = onnx_package().numpy_helper.from_array(np.array(factor, dtype_of(working)))

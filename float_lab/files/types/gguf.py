@@ -138,7 +138,7 @@ def _entry(array: Any, is_coming: bool) -> _Entry | None:
     return _Entry(number, array.nbytes, (_coming_blocks if is_coming else _stored_blocks)(array, number))
 
 # %% ../../../nbs/files/types/05_gguf.ipynb #a7049bd6
-def _entry_in(cargo: Cargo, name: str, record: Mapping[str, Any], notes: list[str]) -> _Entry:
+def _entry_in(cargo: Cargo, name: str, record: Mapping[str, Any]) -> _Entry:
     array: Any = cargo.arrays[name]
     if cargo.source is None or name in cargo.changes:
         if (entry := _entry(array, name in cargo.changes)) is None:
@@ -152,8 +152,7 @@ def _entry_in(cargo: Cargo, name: str, record: Mapping[str, Any], notes: list[st
     )
     if not is_rounded and (entry := _entry(stored, False)):
         return entry
-    cause = "llama.cpp needs float32" if is_rounded else f"its rows do not fit GGUF's {stored.stored_as}"
-    notes.append(f"{name} is widened, as {cause}")
+
     return _Entry(0, 4 * array.size, (np.ascontiguousarray(slab, "<f4") for slab in stored.slabs()))
 
 # %% ../../../nbs/files/types/05_gguf.ipynb #5537f7e7
@@ -174,7 +173,7 @@ def write_gguf(target: Target, cargo: Cargo) -> None:
     "Write one little-endian file of version 3."
     _check_metadata(attrs := cargo.flat_attrs(target.losses))
     alignment, record = _alignment(attrs), record_in(attrs)
-    entries = {name: _entry_in(cargo, name, record, target.notes) for name in cargo.arrays}
+    entries = {name: _entry_in(cargo, name, record) for name in cargo.arrays}
     header = metadata_bytes(_described(attrs, cargo, entries))
     header, offset = [struct.pack("<4sIQQ", b"GGUF", 3, len(entries), len(header)), *header], 0
     for name, entry in entries.items():
