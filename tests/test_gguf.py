@@ -85,6 +85,13 @@ def test_empty_arrays_keep_their_types(tmp_path):
     assert (tmp_path / "c.gguf").read_bytes() == data
 
 
+def test_a_string_that_runs_past_the_end_is_refused(tmp_path):
+    path = write_gguf(tmp_path / "a.gguf", {}, lambda writer: writer.add_token_list(["one", "two"]))
+    path.write_bytes(path.read_bytes().replace(struct.pack("<Q", 3) + b"two", struct.pack("<Q", 1 << 60) + b"two"))
+    with pytest.raises(ValueError, match="runs past the end"):
+        fl.open(path)
+
+
 def test_edited_metadata_takes_the_types_that_it_had(tmp_path):
     model = fl.load(write_gguf(tmp_path / "a.gguf", {"w": normal(4)}, every_kind_of_value))
     model.attrs |= {"one.UINT8": 9, "llama.context_length": 4096, "eps": 1e-5, "seed": np.int16(3), "ids": [1, 2]}

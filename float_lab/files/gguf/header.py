@@ -46,6 +46,18 @@ class Cursor:
             raise ValueError(f"its header announces {count:,} items: the file is truncated or damaged")
         return count
 
+    def strings(self, count: int) -> list[bytes]:
+        "What `take(number(8))` would give `count` times, in a third of the time."
+        read, order, left, found = self._stream.read, "little" if self.order == "<" else "big", self._left, []
+        for _ in range(count):
+            length = int.from_bytes(read(8), order)  # type: ignore[arg-type]
+            if (left := left - 8 - length) < 0:
+                break
+            found.append(read(length))
+        self._left = left
+        self.take(0)  # raises if the end was passed
+        return found
+
     def name(self) -> str:
         return self.take(self.number(8)).decode(errors="backslashreplace")
 
@@ -66,7 +78,7 @@ def _read_items(cursor: Cursor, kind: int, count: int, depth: int = 0) -> tuple[
     if kind >= len(_NAMES) or depth > 8:
         raise ValueError(f"its header is damaged: it has a value of type {kind}, inside {depth} arrays")
     if kind == _STRING:
-        return _decoded([cursor.take(cursor.number(8)) for _ in range(count)])
+        return _decoded(cursor.strings(count))
     if kind == _ARRAY:
         arrays = [_read_items(cursor, cursor.number(4), cursor.count(1), depth + 1) for _ in range(count)]
         return [items for items, _ in arrays], [f"{each}[]" if isinstance(each, str) else each for _, each in arrays]
@@ -89,7 +101,7 @@ def usual_type(value: Any) -> Spelled:
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "biuf":
         return f"{value.dtype.name}[]"
     if isinstance(value, list | tuple) or np.ndim(value):
-        if all(isinstance(item, str | bytes) for item in value):
+        if all(issubclass(kind, str | bytes) for kind in set(map(type, value))):
             return "string[]"
         if any(isinstance(item, list | tuple | np.ndarray) for item in value):
             return [usual_type(item) for item in value]
@@ -127,7 +139,7 @@ def record_in(attrs: Mapping[str, Any]) -> dict[str, Any]:
 # %% ../../../nbs/files/gguf/01_header.ipynb #a274a364
 def string_bytes(text: str | bytes) -> bytes:
     "A string, after its length."
-    data = text if isinstance(text, bytes) else text.encode()
+    data = text.encode() if isinstance(text, str) else text
     return len(data).to_bytes(8, "little") + data
 
 
