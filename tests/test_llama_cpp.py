@@ -41,7 +41,9 @@ def write_llama(path, width, values=None):
 
     layer = {f"attn_{part}": (width, width) for part in ("q", "k", "v", "output")}
     layer |= dict(attn_norm=(width,), ffn_norm=(width,), ffn_gate=(512, width), ffn_up=(512, width))
-    shapes = {f"blk.{i}.{name}": shape for i in range(2) for name, shape in (layer | {"ffn_down": (width, 512)}).items()}
+    shapes = {
+        f"blk.{i}.{name}": shape for i in range(2) for name, shape in (layer | {"ffn_down": (width, 512)}).items()
+    }
     shapes |= dict(token_embd=(len(tokens), width), output_norm=(width,), output=(len(tokens), width))
     tensors = {f"{name}.weight": normal(*shape, seed=i) for i, (name, shape) in enumerate(shapes.items())}
     tensors = {name: x / x.shape[-1] ** 0.5 if x.ndim > 1 else 1 + x / 10 for name, x in tensors.items()}

@@ -8,14 +8,13 @@ import sys
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
 from checkpoints import normal, same
-from onnx import TensorProto, helper, numpy_helper
 
 import float_lab as fl
 
-ort = pytest.importorskip("onnxruntime")
+onnx, ort = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")  # Wine has neither
+TensorProto, helper, numpy_helper = onnx.TensorProto, onnx.helper, onnx.numpy_helper
 ort.set_default_logger_severity(3)
 
 
@@ -395,11 +394,25 @@ def test_a_failed_check_leaves_no_data_behind(tmp_path, monkeypatch):
     assert listing(tmp_path) == before
 
 
-def test_data_that_the_source_shares_with_the_old_target_stays(tmp_path):
+def test_old_data_goes_once_no_model_uses_it(tmp_path):
     fl.convert(saved(product(normal(64, 32)), tmp_path / "a.onnx", True), path := tmp_path / "m.onnx", "same")
     (backup := tmp_path / "backup.onnx").write_bytes(path.read_bytes())
-    fl.convert(backup, path, "int4", overwrite=True)
-    assert same(fl.load(backup)["w"], normal(64, 32))
+    fl.convert(path, path, "int4", overwrite=True)
+    assert same(fl.load(backup)["w"], normal(64, 32)) and (tmp_path / "m.onnx.data.1").exists()
+    fl.convert(saved(product(normal(64, 32)), tmp_path / "inline.onnx"), path, "int4", overwrite=True)
+    assert not (tmp_path / "m.onnx.data.1").exists()
+
+
+def test_the_other_tools_see_one_weight(tmp_path):
+    model = product(w := normal(75, 20))
+    model.graph.initializer[0].name = model.graph.node[0].input[1] = name = "/layer.0/onnx::MatMul_7"
+    theirs = saved(by_their_quantiser(model, block_size=32, is_symmetric=True), tmp_path / "theirs.onnx")
+    _, ours = converted(model, tmp_path, "int4")
+    assert not fl.diff(ours, theirs) and fl.diff(tmp_path / "in.onnx", theirs)
+    for suffix in ("h5", "safetensors", "npz"):
+        report = fl.convert(theirs, path := tmp_path / f"m.{suffix}", "same")
+        assert report.losses == ["the model's graph"] and report[name].nbytes
+        assert same(*fl.load(path).values(), fl.round_to(w, "int4", axis=0))
 
 
 def test_a_result_too_large_for_one_message_gets_external_data(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ __all__ = ['MESSAGE_LIMIT', 'ONNX', 'OnnxContents', 'write_onnx']
 # %% ../../../nbs/files/types/06_onnx.ipynb #e01476e3
 import copy
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -94,12 +95,16 @@ def write_onnx(target: Target, cargo: Cargo) -> None:
         for key, value in attrs_to_text(cargo.attrs).items():
             model.metadata_props.add(key=key, value=value)
     cargo.copied(sum(array.size for name, array in source.items() if name not in changes))
+    old = _obsolete_data(target.path, source)
     if source.data.external or size_of(pieces := model_pieces(model, payloads)) > MESSAGE_LIMIT:
-        return _write_with_data(target, model, payloads, source)
-    with target.new() as path:
-        _fill(path, pieces)
+        _write_with_data(target, model, payloads, old)
+    else:
+        with target.new() as path:
+            _fill(path, pieces)
+    for path in old:
+        path.unlink(missing_ok=True)
 
-
+# %% ../../../nbs/files/types/06_onnx.ipynb #a63d54b5
 def _fill(path: Path, pieces: Iterable[Piece]) -> None:
     with path.open("r+b", buffering=1 << 18) as file:
         for piece in pieces:
@@ -123,13 +128,11 @@ def _moved_out(model: Any, payloads: list[Payload], location: str) -> list[Piece
     return pieces
 
 # %% ../../../nbs/files/types/06_onnx.ipynb #267266ea
-def _write_with_data(target: Target, model: Any, payloads: list[Payload], source: OnnxContents) -> None:
-    path, old = target.path, _own_data(target.path)
+def _write_with_data(target: Target, model: Any, payloads: list[Payload], old: set[Path]) -> None:
+    path = target.path
     names = (path.with_name(f"{path.name}.data{f'.{i}' * bool(i)}") for i in count())
     data = next(name for name in names if not os.path.lexists(name))
     strictest = min(filter(Path.exists, [path, *old]), key=lambda each: each.stat().st_mode & 0o77, default=None)
-    if path.is_symlink() or not (path.exists() and path.samefile(source.data.file.path)):  # others may need theirs
-        old = set() if path.is_symlink() else old - {each.path for each in source.data.external.values()}
     with ExitStack() as undo:
         with replacing(path, target.overwrite, follow_link=False) as new_model:
             with replacing(data, successor_of=strictest) as new_data:
@@ -139,20 +142,22 @@ def _write_with_data(target: Target, model: Any, payloads: list[Payload], source
             target.others.append(data)
             target.check(new_model)
         undo.pop_all()
-    for each in old:
-        each.unlink(missing_ok=True)
 
 # %% ../../../nbs/files/types/06_onnx.ipynb #4e14545c
-def _own_data(path: Path) -> set[Path]:
+def _data_of(model: Path) -> set[Path]:
     with suppress(OSError, ValueError):
-        entries = (
-            filter(None, map(external_entries, tensors_in(read_skeleton(OpenFile(path))))) if path.is_file() else ()
-        )
-        names = {each["location"] for each in entries}
-        return {
-            path.parent.resolve() / name for name in names if name.startswith(path.name) and Path(name).name == name
-        }
+        tensors = tensors_in(read_skeleton(OpenFile(model))) if model.is_file() else ()
+        names = {entries["location"] for entries in map(external_entries, tensors) if entries}
+        return {(model.parent / name).resolve() for name in names}
     return set()
+
+
+def _obsolete_data(path: Path, source: OnnxContents) -> set[Path]:
+    own = re.compile(re.escape(str(path.parent.resolve() / path.name)) + r"[._]data(\.\d+)?")
+    old = set() if path.is_symlink() else {each for each in _data_of(path) if own.fullmatch(str(each))}
+    for other in (source.data.file.path, *path.parent.glob("*.onnx")) if old else ():
+        old -= set() if other.resolve() == path.resolve() else _data_of(other)
+    return old
 
 # %% ../../../nbs/files/types/06_onnx.ipynb #622e0f09
 def _refusal(stored: Any, size: int) -> str | None:
