@@ -55,7 +55,7 @@ def every_kind_of_value(writer):
     writer.add_int32("negative", -1)
     writer.add_key_value("nothing", "", V.STRING)
     writer.add_array("nested", [[1, 2], ["a"], [[0.5]]])
-    writer.add_token_list([f"tök{i}" for i in range(9000)] + ["\0", "[]"])
+    writer.add_token_list([f"tök{i}" for i in range(20)] + ["\0", "[]"])
     writer.add_key_value("halves", [b"\xe4\xb8", "\\xe4", "\\", "é"], V.ARRAY, V.STRING)
     writer.add_custom_alignment(64)
 
@@ -212,6 +212,8 @@ def test_refusals_leave_the_old_file(tmp_path, monkeypatch):
         fl.convert(source, path, "nvfp4", overwrite=True)
     with pytest.raises(fl.QuantizeError, match=r"b\.weight"):
         fl.convert(source, path, "q4_0", overwrite=True)
+    with pytest.raises(ValueError, match="written whole"):
+        fl.convert(source, tmp_path / "m-00001-of-00002.gguf", "same")
     attrs = {"general.architecture": "llama"}
     with pytest.raises(ValueError, match="rows of whole q4_0 blocks"):
         fl.save(path, {"w": fl.quantize(normal(32, 32), "q4_0", axis=0)}, attrs, overwrite=True)

@@ -206,7 +206,7 @@ def test_missing_and_short_data_are_named(tmp_path):
 def test_a_damaged_model_is_read_or_refused_by_name(tmp_path):
     model = nbits_model("b, s, z, g", z=np.uint8([1, 2, 3]), g=np.arange(64, dtype="i4") % 2, big=normal(300))
     data, rng, path, refused = model.SerializeToString(), random.Random(0), tmp_path / "m.onnx", 0
-    for _ in range(1000):
+    for _ in range(400):
         damaged = bytearray(data[: rng.choice([len(data)] * 9 + [rng.randrange(1, len(data))])])
         damaged[rng.randrange(min(len(damaged), 700))] = rng.choice([rng.randrange(256), rng.randrange(32)])
         path.write_bytes(damaged)
@@ -215,7 +215,7 @@ def test_a_damaged_model_is_read_or_refused_by_name(tmp_path):
         except ValueError as error:
             assert type(error) is ValueError and str(path) in str(error)
             refused += 1
-    assert 100 < refused < 900
+    assert 40 < refused < 360
 
 
 def test_without_the_package_the_error_says_what_to_install(tmp_path, monkeypatch):

@@ -171,6 +171,8 @@ def _described(attrs: dict[str, Any], cargo: Cargo, entries: Mapping[str, _Entry
 # %% ../../../nbs/files/types/05_gguf.ipynb #848d9da6
 def write_gguf(target: Target, cargo: Cargo) -> None:
     "Write one little-endian file of version 3."
+    if len(numbered_set(target.path)) > 1:
+        raise ValueError(f"{target.path.name} names one file of a split model, and a model is written whole")
     _check_metadata(attrs := cargo.flat_attrs(target.losses))
     alignment, record = _alignment(attrs), record_in(attrs)
     entries = {name: _entry_in(cargo, name, record) for name in cargo.arrays}
