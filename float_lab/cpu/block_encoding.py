@@ -87,7 +87,7 @@ def encode_blocks(
     values: Any,  # float32: the whole blocks around the range, or the range alone if their extremes are `known`
     origin: int,  # the index of `values[0]` in stored order
     known: Any,  # the lowest and the highest value of every block in the tensor, or of none
-    given: bool,  # whether `scales` and `offsets` are to be read instead
+    given: bool | None,  # whether `scales` and `offsets` are to be read instead; None saves compiling that
     by_reciprocal: bool,
     rounding: Any,  # the fields, `special` and `key` of the elements' `Rounder`
     special: bool,
@@ -117,12 +117,12 @@ def encode_blocks(
 
         found = choose_scales(fields, low[:count], high, times, codes, offset_codes)
         for part, bits, lanes in ((scales, s.scale_bits, codes), (offsets, s.offset_lane, offset_codes)):
-            if bits and given:
+            if given is not None and given and bits:
                 unpack_loop(part[(first - base) * bits // 8 :], bits, lanes[:count])
             elif bits:
                 pack_loop(lanes[:count], bits, part[(first - base) * bits // 8 :])
         read_scales(fields, codes[:count], offset_codes, block_factor, block_offset)
-        if given:
+        if given is not None and given:
             found = found & ~OVERFLOW | _out_of_reach(s, low[:count], high, block_factor, block_offset, times)
         flags |= found
         for b in range(count):

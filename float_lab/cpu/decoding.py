@@ -10,16 +10,15 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from ..core.element import Element
 from ..core.format import Format
-from .jit import TILE, anatomy, inlined, jit, normalised, pun, shift_left, shift_right
+from .jit import TILE, anatomy, inlined, jit, leading, normalised, pun, shift_left, shift_right
 
 # %% ../../nbs/cpu/02_decoding.ipynb #f8dfebea
 @inlined
 def _decode(codes: Any, out: Any, fields: Any, special: Any) -> Any:
-    numbers = to_fixed_tuple(fields, 14)
+    numbers = leading(fields, 14)
     mantissa_bits, rebias, lift_under, zero_code, magnitude_mask, sign_mask, sign_shift = numbers[1:8]
     subnormal_under, max_code, inf_code, lone_nan, payload, quiet = numbers[8:]
     word = type(mantissa_bits)

@@ -12,11 +12,22 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from ..core.arguments import choice, whole_number
 from ..core.format import Format
-from .jit import PREFETCH_STEP, anatomy, inlined, jit, normalised, prefetch, pun, shift_left, shift_right
+from float_lab.cpu.jit import (
+    PREFETCH_STEP,
+    anatomy,
+    inlined,
+    jit,
+    leading,
+    normalised,
+    prefetch,
+    pun,
+    shift_left,
+    shift_right,
+    xor,
+)
 
 # %% ../../nbs/cpu/03_rounding.ipynb #903893c9
 ROUNDINGS = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic")
@@ -32,14 +43,14 @@ NONZERO_OUT = 32  # one that is still not zero when rounded
 # %% ../../nbs/cpu/03_rounding.ipynb #6c3f76d6
 @inlined
 def _mix(x: Any) -> Any:
-    x = np.uint32((x ^ (x >> 16)) * 0x7FEB352D)
-    x = np.uint32((x ^ (x >> 15)) * 0x846CA68B)
-    return np.uint32(x ^ (x >> 16))
+    x = np.uint32(xor(x, shift_right(x, 16)) * 0x7FEB352D)
+    x = np.uint32(xor(x, shift_right(x, 15)) * 0x846CA68B)
+    return xor(x, shift_right(x, 16))
 
 
 @inlined
 def _noise(index: Any, key: Any) -> Any:
-    inner = _mix(np.uint32(np.uint32(index) ^ np.uint32(key[0])))
+    inner = _mix(xor(np.uint32(index), np.uint32(key[0])))
     return _mix(np.uint32(inner + np.uint32(key[1]) + np.uint32(index >> 32) * 0x9E3779B9))
 
 # %% ../../nbs/cpu/03_rounding.ipynb #c582733e
@@ -93,7 +104,7 @@ def round_loop(values: Any, codes: Any, fields: Any, key: Any, start: int, speci
 
     `key` is None unless stochastic, and `special` is None or True. What follows `source` is fetched meanwhile.
     """
-    numbers = to_fixed_tuple(fields, 15)
+    numbers = leading(fields, 15)
     mantissa_bits, lowest, no_zero, max_code, sign_mask, zero_sign = numbers[:6]
     over_plus, over_minus, at_inf, at_nan, unsigned, no_code = numbers[6:12]
     limit_plus, limit_minus, odd_step = numbers[12:]
