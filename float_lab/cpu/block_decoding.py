@@ -17,6 +17,7 @@ from .bitpack import packed_range, unpack, unpack_loop
 from .block_extremes import block_edges, spread
 from .block_scales import INTEGER, MINIMUM, TABLE, read_scales, scheme_fields
 from .decoding import decode_codes, decode_loop
+from .groups import per_block, stored_fields
 from .inputs import span_for
 from .jit import TILE, jit, scratch
 from ..schemes.layout import Layout
@@ -81,16 +82,15 @@ def decode_range(layout: Layout, parts: Mapping[str, Any], start: int, stop: int
         map_spans(lambda a, b: decode_codes(unpack(data, bits, b - a, a), fmt, out[a:b]), out.size, span_for(out.size))
         return out
 
-    fields, (first, end) = scheme_fields(fmt), layout.blocks_in(start, stop)
-    offsets = scales = packed_range(parts["scales"], fmt.scale.bits, first, end)
-    if fmt.offset_bits:
-        offsets = unpack(parts["offsets"], fmt.offset_bits, end - first, first).view(np.uint8)
+    plain, (first, end) = fmt.ungrouped, layout.blocks_in(start, stop)
+    fields, shared = scheme_fields(plain), per_block(layout, stored_fields(layout, parts, first, end), first, end)
+    scales, offsets = (shared.get(name, shared["scales"]).view(np.uint8) for name in ("scales", "offsets"))
     tensor_scale = packed_range(parts["tensor_scale"], 32, 0, 1).view("<f4").item() if fmt.tensor_scale else 1.0
-    offset_bytes = -(-fmt.offset_bits // 8)
+    offset_bytes = -(-plain.offset_bits // 8)
 
     def work(a: int, b: int) -> None:
         passed = layout.block_of(start + a) - first
-        known = data[a * bits // 8 :], scales[passed * fmt.scale.bits // 8 :], offsets[passed * offset_bytes :]
+        known = data[a * bits // 8 :], scales[passed * plain.scale.bits // 8 :], offsets[passed * offset_bytes :]
         decode_blocks(fields, layout.row_length, layout.block, start + a, *known, tensor_scale, out[a:b])
 
     map_spans(work, out.size, span_for(out.size))
