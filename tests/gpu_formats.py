@@ -26,6 +26,9 @@ ODD_SCHEMES = [
     fl.Scheme("e4m3fnuz", "e5m2", rule="ceil"),
     fl.Scheme("e2m3", "e4m3fn", block_size=1, tensor_scale=True),
     fl.IntBlocks(8, "row", symmetric=False),
+    fl.Scheme(fl.Codebook([0.5, -3, 0, 2, 1e-20]), "bf16", 24),
+    fl.Scheme("e2m1", "bf16", 8, sub_scale=fl.Integer(5, signed=True), super_block=512),
+    fl.IntBlocks(3, (7, 10), symmetric=False),
 ]
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import struct
 import zlib
 
 import h5py
@@ -35,9 +36,12 @@ def fields(dataset, spec, count):
     """The numbers in one part of a scaled tensor."""
     stream = int.from_bytes(dataset[...].tobytes(), "little")
     integer = re.fullmatch(r"(u?)int(\d)(?:f(\d))?", spec)
-    width = int(integer[2]) if integer else sum(parse_format(spec)[:3])
+    table = struct.unpack(f">{len(spec) // 8}f", bytes.fromhex(spec[5:])) if spec.startswith("table") else None
+    width = math.ceil(math.log2(len(table))) if table else int(integer[2]) if integer else sum(parse_format(spec)[:3])
     assert dataset.shape == ((count * width + 7) // 8,)
     codes = [stream >> (i * width) & (2**width - 1) for i in range(count)]
+    if table:
+        return np.float32([table[min(code, len(table) - 1)] for code in codes])
     if not integer:
         return np.float32([number(code, *parse_format(spec)) for code in codes])
     whole = [code - 2**width * (not integer[1] and code >= 2 ** (width - 1)) for code in codes]
@@ -45,7 +49,10 @@ def fields(dataset, spec, count):
 
 
 def scaled(group, label):
-    element, scale, block, rule, *has_global = label["format"].split(":")
+    element, scale, block, rule, *more = label["format"].split(":")
+    has_global, (sub, super_block) = more == ["global"], more if len(more) == 2 else (None, None)
+    assert label["version"] == (2 if sub or "x" in block or element.startswith("table") else 1)
+    height, block = block.split("x") if "x" in block else (1, block)
     shape, axis = list(label["shape"]), label["axis"]
     if axis is not None:
         shape.append(shape.pop(axis))
@@ -54,7 +61,17 @@ def scaled(group, label):
     blocks = -(-length // block)
 
     def per_value(part, spec):
-        return np.repeat(fields(group[part], spec, rows * blocks).reshape(rows, blocks), block, axis=1)[:, :length]
+        if sub:
+            count = int(super_block) // block
+            shared = fields(group[part], spec, -(-rows * blocks // count)).repeat(count)[: rows * blocks]
+            numbers = shared * fields(group[f"sub_{part}"], sub, rows * blocks)
+        elif height != 1:
+            matrices, matrix_rows = math.prod(shape[:-2]), shape[-2] if len(shape) > 1 else 1
+            bands = matrices, -(-matrix_rows // int(height)), blocks
+            numbers = fields(group[part], spec, math.prod(bands)).reshape(bands).repeat(int(height), 1)[:, :matrix_rows]
+        else:
+            numbers = fields(group[part], spec, rows * blocks)
+        return np.repeat(numbers.reshape(rows, blocks), block, axis=1)[:, :length]
 
     values = fields(group["codes"], element, rows * length).reshape(rows, length)
     if rule == "symmetric":
@@ -109,9 +126,19 @@ def unscaled(dataset, label):
     return np.reshape([number(field, True, wide_e, wide_m, wide_bias) for field in stored], dataset.shape)
 
 
+def in_plain_types(dataset, label):
+    stored, attrs = dataset[...], dataset.attrs
+    if label["storage"] == "ieee":
+        return stored
+    low, high = attrs.get("valid_range", (attrs.get("valid_min", -math.inf), attrs.get("valid_max", math.inf)))
+    markers = [marker for name in ("_FillValue", "missing_value") for marker in np.ravel(attrs.get(name, []))]
+    values = stored * np.ravel(attrs.get("scale_factor", 1))[0] + np.ravel(attrs.get("add_offset", 0))[0]
+    return np.where(np.isin(stored, markers) | (stored < low) | (stored > high), math.nan, values)
+
+
 def label_of(node):
     label = json.loads(node.attrs.get("float_lab", '{"version": 1}'))
-    assert label["version"] == 1
+    assert label["version"] in (1, 2)
     return label
 
 
@@ -125,7 +152,9 @@ def read(path):
         def visit(group):
             for node in group.values():
                 label, name = label_of(node), spelled.get(node.name[1:], node.name[1:])
-                if isinstance(node, h5py.Dataset):
+                if "storage" in label:
+                    tensors[name] = in_plain_types(node, label)
+                elif isinstance(node, h5py.Dataset):
                     tensors[name] = unscaled(node, label) if "format" in label else node[...]
                 elif isinstance(node, h5py.Group) and "format" in label:
                     tensors[name] = scaled(node, label)

@@ -25,7 +25,7 @@ def same_bits(a, b):
 
 
 def shared_parts(q):
-    return dict(scales=q.scales, offsets=q.offsets, tensor_scale=q.tensor_scale)
+    return {name: getattr(q, name) for name in ("scales", "offsets", "tensor_scale", "sub_scales", "sub_offsets")}
 
 
 @pytest.mark.parametrize("fmt", SCHEMES)

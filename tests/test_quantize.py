@@ -26,7 +26,8 @@ MADE_UP = [
     "e5m10:e5m10:5:floor",
     "e3m2:e4m3:tensor:amax:global",
 ]
-ALL = [*SCHEMES.values(), *map(fl.get_format, MADE_UP)]
+GROUPED = ["int3_asym_block4x24", "q4_k", "q3_k"]
+ALL = [*SCHEMES.values(), *map(fl.get_format, [*MADE_UP, GROUPED[0], "e2m1:e4m3:16:amax:global:search"])]
 
 
 def weights(shape, seed=0, spread=3):
@@ -195,7 +196,7 @@ def test_what_can_be_kept_is():
 
 
 @pytest.mark.parametrize(
-    "name", ["tf32", "e2m3", "bf16", "mxfp6_e2m3", "nvfp4", "int2_asym", "fp8_row", "fp8_tensor", MADE_UP[2]]
+    "name", ["tf32", "e2m3", "bf16", "mxfp6_e2m3", "nvfp4", "int2_asym", "fp8_row", "fp8_tensor", MADE_UP[2], *GROUPED]
 )
 @pytest.mark.parametrize("shape", [(1, 1), (41, 37), (3, 100_003), (9001, 33)])
 def test_slabs_threads_and_rows_give_the_same_bits(name, shape):
@@ -213,7 +214,7 @@ def test_slabs_threads_and_rows_give_the_same_bits(name, shape):
         assert np.array_equal(np.concatenate([piece[part] for piece in pieces if part in piece]), data)
     assert stats.count == x.size
     assert stats.error_norm == pytest.approx(np.linalg.norm(whole.dequantize() - x.astype(float)))
-    if name not in ("nvfp4", "fp8_tensor"):
+    if name not in ("nvfp4", "fp8_tensor", *GROUPED):
         assert_same_values(
             fl.quantize(x, name, saturate=True).dequantize()[-1], fl.round_to(x[-1], name, saturate=True)
         )
@@ -291,7 +292,7 @@ def test_compare_counts_what_quantize_refuses():
         fl.compare({"ids": np.arange(3)})
 
 
-@pytest.mark.parametrize(("name", "axis"), [("tf32", None), ("e10m5", None), ("nvfp4", None), ("int4_asym", 0)])
+@pytest.mark.parametrize(("name", "axis"), [("tf32", None), ("e10m5", None), ("nvfp4", None), ("int4_asym", 0), *zip(GROUPED, (1, None, 0), strict=True)])
 def test_indexing_gives_decoded_values(name, axis):
     q = fl.quantize(np.random.default_rng(0).normal(size=(40, 3, 50)), name, axis=axis)
     for key in (7, (-1, 2, 33), np.s_[::-3, ..., 5:], [30, 2, 30], np.s_[4:4]):

@@ -71,8 +71,38 @@ BLOCK_TYPES = {
         "Q5_1", {"scales": _half(0), "offsets": _half(2), "codes": np.hstack([_plane(8, 32, 4, 16), _plane(4, 32, 1)])}
     ),
     8: BlockType("Q8_0", {"scales": _half(0), "codes": _plane(2, 32, 8)}, ("codes",)),
+    20: BlockType("IQ4_NL", {"scales": _half(0), "codes": _plane(2, 32, 4, 16)}),
     39: BlockType("MXFP4", {"scales": _plane(0, 1, 8), "codes": _plane(1, 32, 4, 16)}),
 }
+
+# %% ../../nbs/files/02_gguf_blocks.ipynb #183b03b7
+def _k_scales(at: int, low: np.ndarray) -> np.ndarray:
+    first = _plane(at, 4, 8)
+    return np.vstack([first[:, :6], np.hstack([low, first[:, 6:]])])
+
+
+_PAIRS, _LOW = _plane(0, 16, 8), _plane(12, 8, 4, 4)
+_Q2_K = {"sub_scales": _PAIRS[:, :4], "sub_offsets": _PAIRS[:, 4:], "codes": _plane(16, 256, 2, 32)}
+_Q3_K = {"codes": np.hstack([_plane(32, 256, 2, 32), _plane(0, 256, 1, 32)]), "scales": _half(108)}
+_Q3_K["sub_scales"] = np.hstack([_plane(96, 16, 4, 8), _plane(104, 16, 2, 4)])
+_K = {
+    "scales": _half(0),
+    "offsets": _half(2),
+    "sub_scales": _k_scales(4, _LOW[:4]),
+    "sub_offsets": _k_scales(8, _LOW[4:]),
+}
+_Q6_K = {"codes": np.hstack([_plane(0, 256, 4, 64), _plane(128, 256, 2, 32)]), "sub_scales": _plane(192, 16, 8)}
+_XS = {"sub_scales": np.hstack([_plane(4, 8, 4), _plane(2, 8, 2)]), "codes": _plane(8, 256, 4, 16)}
+BLOCK_TYPES |= {
+    10: BlockType("Q2_K", _Q2_K | {"scales": _half(80), "offsets": _half(82)}, ("offsets",)),
+    11: BlockType("Q3_K", _Q3_K, ("sub_scales",)),
+    12: BlockType("Q4_K", _K | {"codes": _plane(16, 256, 4, 32)}, ("offsets",)),
+    13: BlockType("Q5_K", _K | {"codes": np.hstack([_plane(48, 256, 4, 32), _plane(16, 256, 1, 32)])}, ("offsets",)),
+    14: BlockType("Q6_K", _Q6_K | {"scales": _half(208)}),
+    23: BlockType("IQ4_XS", _XS | {"scales": _half(0)}, ("sub_scales",)),
+}
+
+# %% ../../nbs/files/02_gguf_blocks.ipynb #b9e7bb86
 PLAIN_TYPES: dict[int, StoredType] = {0: np.dtype("f4"), 1: np.dtype("f2"), 28: np.dtype("f8"), 30: bf16}
 PLAIN_TYPES |= {24 + i: np.dtype(f"i{1 << i}") for i in range(4)}
 
@@ -162,48 +192,6 @@ def gguf_blocks(layout: Layout, parts: Mapping[str, Any], first: int = 0, end: i
     map_spans(fill, count, _SPAN // kind.values)
     return out
 
-# %% ../../nbs/files/02_gguf_blocks.ipynb #21ed969a
-class _Decoded(LazyArray):
-    "A tensor that the gguf package decodes."
-
-    def __init__(self, file: OpenFile, name: str, shape: tuple[int, ...], kind: int, offset: int) -> None:
-        super().__init__(shape, np.float32, name=name, source=file.source)
-        sizes = _gguf_package(name).GGML_QUANT_SIZES
-        if kind not in sizes:
-            raise ValueError(f"tensor {name!r} has type {kind}, which the installed gguf package does not know")
-        self._kind, (self._block, self._stride) = kind, sizes[kind]
-        self._data = file.extent(name, offset, _block_count(name, shape, self._block) * self._stride)
-
-    @property
-    def stored_as(self) -> str:
-        return _gguf_package(self.name).GGMLQuantizationType(self._kind).name
-
-    @property
-    def stored_nbytes(self) -> int:
-        return self._data.nbytes
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        gguf, low = _gguf_package(self.name), start // self._block
-        out = np.empty((-(-stop // self._block) - low, self._block), np.float32)
-
-        def fill(a: int, b: int) -> None:
-            blocks = self._data.read((low + a) * self._stride, (low + b) * self._stride)
-            out[a:b] = gguf.dequantize(blocks, gguf.GGMLQuantizationType(self._kind)).reshape(b - a, -1)
-
-        try:
-            map_spans(fill, len(out), (1 << 18) // self._block)
-        except NotImplementedError:
-            raise ValueError(f"{self.source}: tensor {self.name!r}: gguf cannot decode {self.stored_as}") from None
-        return out.reshape(-1)[start - low * self._block : stop - low * self._block]
-
-# %% ../../nbs/files/02_gguf_blocks.ipynb #176925e7
-def _gguf_package(name: str) -> Any:
-    try:
-        import gguf
-    except ImportError:
-        raise ImportError(f"tensor {name!r} has a type that needs the gguf package: pip install gguf") from None
-    return gguf
-
 # %% ../../nbs/files/02_gguf_blocks.ipynb #8946cc31
 def gguf_array(file: OpenFile, name: str, shape: tuple[int, ...], kind: int, offset: int, swapped: bool) -> LazyArray:
     "The tensor of GGML type `kind` at `offset`. `swapped` says that the file is big-endian."
@@ -217,8 +205,7 @@ def gguf_array(file: OpenFile, name: str, shape: tuple[int, ...], kind: int, off
         return flat_array(data, shape, stored, name, file.source)
     if swapped and (kind not in BLOCK_TYPES or BLOCK_TYPES[kind].name in _UNSWAPPED):
         raise ValueError(f"tensor {name!r} has type {kind}, which can be decoded only as little-endian")
-    if kind not in BLOCK_TYPES:
-        return _Decoded(file, name, shape, kind, offset)
+
     blocks = BLOCK_TYPES[kind]
     data = file.extent(name, offset, _block_count(name, shape, blocks.values) * blocks.nbytes)
     layout = Layout(shape, blocks.scheme)

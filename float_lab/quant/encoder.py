@@ -18,13 +18,15 @@ from ..cpu.block_decoding import decode_blocks
 from ..cpu.block_encoding import encode_blocks
 from ..cpu.block_scales import NEAR_LIMIT, scheme_fields, tensor_scale_for
 from ..cpu.decoding import decode_codes
-from ..cpu.groups import field_ranges, per_block
+from ..cpu.groups import cut_fields, field_ranges, per_block
 from ..cpu.inputs import Read, span_for
 from ..cpu.rounding import INFINITE, NONZERO_IN, NOT_A_NUMBER, OVERFLOW, Rounder, Seed
 from ..formats.ieee import fp32
 from .first_pass import LONG_BLOCK, NO_BLOCKS, Extremes, narrow, narrower, needs_extremes
+from .given_parts import values_of
 from .metrics import ErrorStats
 from .refusals import QuantizeError, first_flagged, refusal, refused_flags
+from .searched_fields import Search
 from ..schemes.layout import Layout
 from ..schemes.scheme import Scheme
 
@@ -157,11 +159,30 @@ def _check_size(
         raise refusal(OVERFLOW, own[at], layout, start + at)
 
 # %% ../../nbs/quant/04_encoder.ipynb #05ddccbc
+def _begun_in(layout: Layout, fields: Parts, first: int, start: int, stop: int, by_block: bool) -> Parts:
+    "The bytes of those `fields`, which start with block `first`. If `by_block`, each block has a copy of its group's."
+    low, high = layout.blocks_in(start, stop)
+    low += layout.start_of(low) < start
+    own = {name: codes[low - first : high - first] for name, codes in fields.items()}
+    if layout.parts["scales"].per == "group":
+        leaders = (blocks := np.arange(low, high))[layout.leads(blocks)]
+        at = leaders - first if by_block else layout.group_of(leaders) - layout.groups_in(first, high).start
+        own |= {name: codes[at] for name, codes in fields.items() if layout.parts[name].per == "group"}
+    return {name: codes.view(np.uint8) for name, codes in own.items()}
+
+# %% ../../nbs/quant/04_encoder.ipynb #9466420f
 class BlockEncoder(Encoder):
     "Rounds ranges of a tensor to a scaled scheme. Unless `strict`, a block that cannot be kept becomes NaN."
 
     def __init__(
-        self, layout: Layout, rounder: Rounder, saturate: bool, strict: bool, extremes: Extremes | None, given: Parts
+        self,
+        layout: Layout,
+        rounder: Rounder,
+        saturate: bool,
+        strict: bool,
+        extremes: Extremes | None,
+        given: Parts,
+        search: Search | None,
     ):
         super().__init__(layout, rounder, strict)
         scheme = layout.format
@@ -169,28 +190,29 @@ class BlockEncoder(Encoder):
         check_rounding(scheme, rounder.rounding)
         if needs_extremes(layout) and not (extremes and extremes.seen == layout.size and extremes.layout == layout):
             raise ValueError(f"{scheme} takes two passes: push every value to an Extremes, then pass it as extremes=")
-        self.scheme, self.strict = scheme, strict
+        self.scheme, self.strict, self.given, self.search = scheme, strict, given, search
         self.geometry = scheme_fields(scheme.ungrouped), layout.row_length, layout.block
-        self.given, self.known, self.tensor_scale = given, extremes.blocks if extremes else NO_BLOCKS, 1.0
-        if layout.height > 1:
-            self.known = np.ascontiguousarray(
-                self.known[:, layout.group_of(np.arange(layout.rows * layout.blocks_per_row))]
-            )
-        reciprocal = uses_reciprocal(scheme, rounder.rounding)
-        self.how = ("scales" in given, reciprocal, rounder.fields[4], rounder.special, rounder.key)
+        self.known, self.tensor_scale = extremes.blocks if extremes else NO_BLOCKS, 1.0
+        is_fixed, reciprocal = "scales" in given or bool(search), uses_reciprocal(scheme, rounder.rounding)
+        self.how = (is_fixed or None, reciprocal, rounder.fields[4], rounder.special, rounder.key)
         if extremes and scheme.tensor_scale:
             chosen = np.array([tensor_scale_for(self.geometry[0], extremes.peak)], np.float32)
             self.last_parts = {"tensor_scale": given.get("tensor_scale", chosen).reshape(1).view(np.uint8)}
             self.tensor_scale = self.last_parts["tensor_scale"].view(np.float32).item()
-        self.nan_code = None if "scales" in given else scheme.scale.nan_code  # the scale that marks a block as NaN
+        if layout.height > 1:
+            self.known = self.known.take(layout.group_of(np.arange(layout.rows * layout.blocks_per_row)), axis=1)
+        if search:
+            search.start(self.tensor_scale)
+        self.can_mark = "scales" not in given and scheme.scale.nan_code is not None  # a block as NaN, by its scale
         may_overflow = bool(given) or not scheme.tensor_scale  # a tensor scale of our own leaves room for every block
-        self.doubts = NOT_A_NUMBER * (strict or self.nan_code is None)
+        self.doubts = NOT_A_NUMBER * (strict or not self.can_mark)
         self.doubts |= (NEAR_LIMIT | OVERFLOW * (may_overflow and not saturate)) * strict
 
     def fill(
         self, read: Read, start: int, stop: int, data: np.ndarray | None, back: np.ndarray | None
     ) -> tuple[int, Parts, np.ndarray]:
-        layout, (first, end) = self.layout, self.layout.blocks_in(start, stop)
+        layout = self.layout
+        first, end = layout.whole_runs(*layout.blocks_in(start, stop))
         origin, limit = (start, stop) if layout.block > LONG_BLOCK else (layout.start_of(first), layout.start_of(end))
         values, narrowing = narrow(wide := read(origin, limit), self.scheme)
         if narrowing & OVERFLOW and self.strict:
@@ -198,33 +220,39 @@ class BlockEncoder(Encoder):
             raise refusal(flag, wide[at], layout, origin + at)
 
         data = np.empty(((stop - start) * self.bits + 7) // 8, np.uint8) if data is None else data
-        if "scales" in self.given:
-            fixed = {name: self.given[name][r.start : r.stop] for name, r in field_ranges(layout, first, end).items()}
-            shared = per_block(layout, fixed, first, end)
-        else:
-            names = field_ranges(layout, first, end)
-            fixed = shared = {name: np.empty(end - first, unsigned_dtype(layout.fields[name][1])) for name in names}
-        scales, offsets = (shared.get(name, shared["scales"]).view(np.uint8) for name in ("scales", "offsets"))
+        fields, shared, searched = self._fields(values, origin, first, end)
+        passed = layout.block_of(start) - first
+        scales, offsets = (shared.get(name, shared["scales"])[passed:].view(np.uint8) for name in ("scales", "offsets"))
         stored = (start, data, scales, offsets, self.tensor_scale)
         flags = encode_blocks(*self.geometry, *stored, stop, values, origin, self.known, *self.how)
+        flags = flags & ~OVERFLOW | searched if self.search else flags  # a search may clamp as far as it likes
 
         if (doubts := flags & self.doubts) & NOT_A_NUMBER:
-            _check_lost(layout, values, origin, None if self.nan_code is None else shared["scales"] == self.nan_code)
+            marked = np.isnan(values_of(shared["scales"], self.scheme.ungrouped.scale))
+            _check_lost(layout, values, origin, marked if self.can_mark else None)
         if back is not None or doubts & ~NOT_A_NUMBER:
             back = np.empty(stop - start, np.float32) if back is None else back
             decode_blocks(*self.geometry, *stored, back)
             if doubts & ~NOT_A_NUMBER:
                 _check_size(layout, doubts, values, origin, back, start, bool(self.given))
 
-        begun = int(layout.start_of(first) < start)  # such a block belongs to the range before
-        own = {name: fields[begun:].view(np.uint8) for name, fields in fixed.items()}
-        if self.scheme.group > 1:
-            leaders = (blocks := np.arange(first + begun, end))[layout.leads(blocks)]
-            at = leaders - first if fixed is shared else layout.group_of(leaders) - layout.groups_in(first, end).start
-            own |= {name: fixed[name][at].view(np.uint8) for name in shared}
+        own = _begun_in(layout, fields, first, start, stop, by_block=not self.how[0])
         return flags | narrowing & NONZERO_IN, own, wide[start - origin : stop - origin]
 
-# %% ../../nbs/quant/04_encoder.ipynb #9466420f
+    def _fields(self, values: np.ndarray, origin: int, first: int, end: int) -> tuple[Parts, Parts, int]:
+        "The fields to store for some blocks, the scale and offset of each, and the flags of a search."
+        layout = self.layout
+        if not self.how[0]:  # the compiled loop will fill them
+            names = field_ranges(layout, first, end)
+            room = {name: np.empty(end - first, unsigned_dtype(layout.fields[name][1])) for name in names}
+            return room, room, 0
+        if self.search:
+            fields, flags = self.search.fields(values, origin, first, end)
+        else:
+            fields, flags = cut_fields(layout, self.given, first, end), 0
+        return fields, per_block(layout, fields, first, end), flags
+
+# %% ../../nbs/quant/04_encoder.ipynb #c1573dcf
 def encoder_for(
     layout: Layout,
     rounding: str | None = None,
@@ -233,6 +261,7 @@ def encoder_for(
     strict: bool = True,  # False casts, and raises only for a NaN that has no code
     extremes: Extremes | None = None,
     given: Parts | None = None,
+    search: Search | None = None,  # by default, one without importance if the scheme's method is "search"
 ) -> Encoder:
     "The encoder for one tensor."
     fmt = layout.format
@@ -240,4 +269,6 @@ def encoder_for(
     if isinstance(fmt, Format):
         return Encoder(layout, Rounder(fmt, rounding, saturate, seed), strict)
     rounder = Rounder(fmt.element.grid or fp32, rounding, True, seed)  # a table takes only the mode from it
-    return BlockEncoder(layout, rounder, saturate, strict, extremes, given or {})
+    if search is None and fmt.method == "search" and given is None:
+        search = Search(layout)
+    return BlockEncoder(layout, rounder, saturate, strict, extremes, given or {}, search)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.arguments import choice
 from ..core.arrays import real_array
 from ..cpu.bitpack import pack
 from ..cpu.inputs import Read, reader
@@ -21,6 +22,7 @@ from .first_pass import first_pass
 from .given_parts import given_parts
 from .quantized import Quantized
 from .refusals import check_flush
+from .searched_fields import Search
 from ..schemes.layout import Layout
 from ..schemes.lookup import get_format
 from ..schemes.scheme import Scheme
@@ -34,21 +36,43 @@ def quantize(
     seed: Seed = None,  # for stochastic rounding: a number, or a NumPy `Generator`, which advances
     axis: int | None = None,  # the axis that blocks lie along; by default the last, or the last few if it is short
     *,
+    method: str | None = None,  # "search" tries many scales for less error; by default "rule", if the scheme has one
+    importance: Any = None,  # for a search: the weight of each column's squared error, or anything that broadcasts
     scales: Any = None,  # scales to use in place of the scheme's rule, as `Quantized.scales` gives them
     offsets: Any = None,  # with `scales`, each block's zero point or minimum, if the scheme has them
     tensor_scale: Any = None,  # the float32 that multiplies all scales, if the scheme has one
+    sub_scales: Any = None,  # with `scales`, each block's integers, if the scheme has two levels
+    sub_offsets: Any = None,
 ) -> Quantized:
     "Round `x` to a format or scheme and pack it. Raises `QuantizeError` rather than lose a value."
     x = real_array(x)
     layout = layout_for(x.shape, x.dtype, fmt, axis)
-    needed = [] if scales is None and offsets is None else [*layout.parts][1:]
-    given = given_parts(layout, {"scales": scales, "offsets": offsets, "tensor_scale": tensor_scale}, needed, False)
+    fixed = {"scales": scales, "offsets": offsets, "sub_scales": sub_scales, "sub_offsets": sub_offsets}
+    needed = [*layout.parts][1:] if any(part is not None for part in fixed.values()) else []
+    given = given_parts(layout, fixed | {"tensor_scale": tensor_scale}, needed, False)
     read = reader(x, layout.axis)
-    encoder = encoder_for(layout, rounding, saturate, seed, True, first_pass(layout, read), given)
+    search = _search_for(layout, method, importance, read, bool(needed))
+    encoder = encoder_for(layout, rounding, saturate, seed, True, first_pass(layout, read), given, search)
     flags, parts = encode_range(encoder, read, 0, layout.size)
     check_flush(flags, layout.format, bool(given))
     parts |= {name: pack(parts[name], bits) for name, bits in narrow_parts(layout).items()}
     return Quantized(layout, parts | encoder.last_parts)
+
+# %% ../../nbs/quant/07_quantizing.ipynb #9557593f
+def _search_for(layout: Layout, method: str | None, importance: Any, read: Read, is_fixed: bool) -> Search | None:
+    fmt = layout.format
+    if method is None and importance is None:
+        method = "rule" if is_fixed or not isinstance(fmt, Scheme) else fmt.method
+    elif method == "rule" and isinstance(fmt, Scheme):
+        fmt.checked_method(method)
+    if choice("method", method or "search", ("rule", "search")) == "rule":
+        if importance is not None:
+            raise ValueError('importance= has no effect under method="rule": use method="search"')
+        return None
+    if is_fixed or not isinstance(fmt, Scheme):
+        why = "they were given" if is_fixed else f"{fmt} is a plain format"
+        raise ValueError(f"there are no scales to search for, because {why}")
+    return Search(layout, importance, read)
 
 # %% ../../nbs/quant/07_quantizing.ipynb #7a609151
 def layout_for(shape: tuple[int, ...], dtype: np.dtype, fmt: Any, axis: int | None = None) -> Layout:

@@ -15,15 +15,18 @@ from ..core.format import Format
 from ..formats.integer import Integer
 from ..formats.names import FORMATS, name_of, parse_format, unknown_name
 from .block_matrices import fp8_squares
-from .code_books import CODEBOOK_SPEC, nf4
+from .code_books import CODEBOOK_SPEC, iq4_nl, nf4
 from .integer_blocks import INT_SCHEMES, IntBlocks
 from .mx import MX_SCHEMES
 from .nvfp4 import nvfp4
 from .scaled_fp8 import SCALED_FP8
 from .scheme import Scheme
+from .two_levels import TWO_LEVEL_SCHEMES
 
 # %% ../../nbs/schemes/06_lookup.ipynb #411a3575
-SCHEMES = {s.name: s for s in (*SCALED_FP8, fp8_squares, *MX_SCHEMES, nvfp4, *INT_SCHEMES, nf4)}
+SCHEMES = {
+    s.name: s for s in (*SCALED_FP8, fp8_squares, *MX_SCHEMES, nvfp4, *INT_SCHEMES, nf4, iq4_nl, *TWO_LEVEL_SCHEMES)
+}
 
 
 def get_format(named: Any) -> Format | Scheme:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...core.format import Format
+from ...files import opening
 from ...files.opening import File
 from ...formats.ieee import fp32
 from ...formats.names import dtype_format
@@ -92,7 +93,7 @@ def load(
             raise TypeError(f"{source} is one tensor, so it has no {name!r}; leave the name out, or pass the file")
         return _load_arrays([source])[0]
     if not isinstance(source, File):
-        with File(source, follow_external) as file:
+        with opening.open(source, follow_external) as file:
             return load(file, name)
     if name is not None:
         return _load_arrays([source[name]])[0]
