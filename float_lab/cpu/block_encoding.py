@@ -86,7 +86,7 @@ def encode_blocks(
     stop: int,
     values: Any,  # float32: the whole blocks around the range, or the range alone if their extremes are `known`
     origin: int,  # the index of `values[0]` in stored order
-    known: Any,  # the lowest and the highest value of every block in the tensor, or of none
+    known: Any,  # the lowest and the highest value of every block in the range, or of none
     given: bool | None,  # whether `scales` and `offsets` are to be read instead; None saves compiling that
     by_reciprocal: bool,
     rounding: Any,  # the fields, `special` and `key` of the elements' `Rounder`
@@ -108,7 +108,7 @@ def encode_blocks(
         base, handed_on = first if at == start else base, int(at > start and edges[0] < 0)
         if known.size:
             for b in range(count):
-                low[b], high[b] = known[0, first + b], known[1, first + b]
+                low[b], high[b] = known[0, first - base + b], known[1, first - base + b]
         else:
             if handed_on:
                 low[0], high[0] = low[last], high[last]

@@ -199,8 +199,7 @@ class BlockEncoder(Encoder):
             chosen = np.array([tensor_scale_for(self.geometry[0], extremes.peak)], np.float32)
             self.last_parts = {"tensor_scale": given.get("tensor_scale", chosen).reshape(1).view(np.uint8)}
             self.tensor_scale = self.last_parts["tensor_scale"].view(np.float32).item()
-        if layout.height > 1:
-            self.known = self.known.take(layout.group_of(np.arange(layout.rows * layout.blocks_per_row)), axis=1)
+
         if search:
             search.start(self.tensor_scale)
         self.can_mark = "scales" not in given and scheme.scale.nan_code is not None  # a block as NaN, by its scale
@@ -224,7 +223,8 @@ class BlockEncoder(Encoder):
         passed = layout.block_of(start) - first
         scales, offsets = (shared.get(name, shared["scales"])[passed:].view(np.uint8) for name in ("scales", "offsets"))
         stored = (start, data, scales, offsets, self.tensor_scale)
-        flags = encode_blocks(*self.geometry, *stored, stop, values, origin, self.known, *self.how)
+        known = self.known.take(layout.group_of(np.arange(first, end)), axis=1) if self.known.size else NO_BLOCKS
+        flags = encode_blocks(*self.geometry, *stored, stop, values, origin, known, *self.how)
         flags = flags & ~OVERFLOW | searched if self.search else flags  # a search may clamp as far as it likes
 
         if (doubts := flags & self.doubts) & NOT_A_NUMBER:
