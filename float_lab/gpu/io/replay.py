@@ -8,6 +8,7 @@ __all__ = ['Slot', 'Step', 'Launch', 'Recorder', 'Replay', 'record']
 # %% ../../../nbs/gpu/io/04_replay.ipynb #ca8f0b53
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -35,6 +36,7 @@ class Step:
     run: Callable[..., Any]
     reads: list[Slot | Buffer]
     writes: list[Slot | Buffer]
+    has_state: bool = False  # whether it also changes something of its own, such as a key-value cache
 
 # %% ../../../nbs/gpu/io/04_replay.ipynb #948d996c
 @dataclass
@@ -59,6 +61,7 @@ class Recorder:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.slots: WeakKeyDictionary[Buffer, Slot] = WeakKeyDictionary()
+        self.undo = ExitStack()
         self._uploads: WeakSet[Buffer] = WeakSet()
 
     def allocated(self, buffer: Buffer) -> None:
@@ -67,12 +70,12 @@ class Recorder:
     def uploaded(self, buffer: Buffer) -> None:
         self._uploads.add(buffer)
 
-    def call(self, run: Callable[..., Any], reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+    def call(self, run: Callable, reads: Sequence[Buffer], writes: Sequence[Buffer], has_state: bool = False) -> None:
         for buffer in writes:
             if buffer in self._uploads:
                 self._start_from_copy(buffer)
-        step = Step(run, [self.slots.get(b, b) for b in reads], [self.slots.get(b, b) for b in writes])
-        from_inputs = any(slot.from_inputs for slot in _slots(step.reads))
+        step = Step(run, [self.slots.get(b, b) for b in reads], [self.slots.get(b, b) for b in writes], has_state)
+        from_inputs = has_state or any(slot.from_inputs for slot in _slots(step.reads))
         for slot in _slots(step.writes):
             slot.from_inputs |= from_inputs
         self.steps.append(step)
@@ -110,7 +113,11 @@ def _slots(places: Sequence[Slot | Buffer]) -> list[Slot]:
 def _needed(steps: list[Step], outputs: list[Slot]) -> list[Step]:
     wanted, kept = set(outputs), []
     for step in reversed(steps):
-        if not step.writes or any(isinstance(place, Buffer) or place in wanted for place in step.writes):
+        if (
+            step.has_state
+            or not step.writes
+            or any(isinstance(place, Buffer) or place in wanted for place in step.writes)
+        ):
             wanted.update(_slots(step.reads + step.writes))
             kept.append(step)
     return kept[::-1]
@@ -156,12 +163,12 @@ def _buffers(t: Tensor) -> list[Buffer]:
 
 # %% ../../../nbs/gpu/io/04_replay.ipynb #3793a903
 def _kind(t: Tensor) -> Any:
-    return t.layout if isinstance(t, PackedTensor) else t.shape
+    return t.layout if isinstance(t, PackedTensor) else (t.shape, t.buffer.meaning == "bool")
 
 
 def _kind_text(kind: Any) -> str:
     if isinstance(kind, tuple):
-        return str(kind)
+        return f"{kind[0]}" + " of bool" * kind[1]
     return f"{kind.shape} in {kind.format}" + f" along axis {kind.axis}" * (kind.axis is not None)
 
 # %% ../../../nbs/gpu/io/04_replay.ipynb #21358b23
@@ -180,11 +187,12 @@ def _rebuilder(result: Any, place_of: Callable[[Buffer], Any]) -> Callable[[dict
     if not isinstance(result, Tensor):
         raise TypeError(f"a recorded function returns tensors, alone or in tuples, lists or dicts; got {type(result)}")
     (buffer, strides, offset), shape = result.place, result.shape
-    place, is_rgba = place_of(buffer), buffer.is_rgba
+    place, is_rgba, meaning = place_of(buffer), buffer.is_rgba, buffer.meaning
 
     def view(now: dict) -> Tensor:
         found = now.get(place, place)
         found.is_rgba |= is_rgba
+        found.meaning = found.meaning if meaning == "float32" else meaning
         return Tensor(found, shape, strides, offset)
 
     return view
@@ -218,6 +226,7 @@ class Replay:
                 self._result = _rebuilder(function(*inputs), place_of)
             finally:
                 target.recorder = None
+                recorder.undo.close()
             self._outputs = list(set(_slots(outputs)) - set(self._inputs))
             steps = _needed(recorder.steps, self._outputs)
             _assign_scratch(target, steps, {*self._inputs, *self._outputs})
@@ -238,7 +247,10 @@ class Replay:
         with target.lock:  # held throughout, because all replays share the scratch buffers
             target.admit(*now.values())
             now |= {slot: target.allocate(slot.nbytes) for slot in self._outputs}
-            for run, places, prepared in self._steps:
+            early = (4, 16) if len(self._steps) > target.batch else ()
+            for number, (run, places, prepared) in enumerate(self._steps):
+                if number in early:
+                    target.flush()
                 if prepared and target.recorder is None:
                     target.enqueue(wgpu_private.Dispatch(*prepared, target.stash(run.params), run.grid))  # type: ignore[attr-defined]
                 else:
@@ -250,5 +262,6 @@ def record(function: Callable[..., Any], *examples: Any) -> Replay:
     """Run `function` once on tensors like `examples`, and return a callable that repeats its GPU work on new inputs.
 
     Numbers, arrays and random seeds that `function` gets from anywhere but its arguments keep their recorded values.
+    A `KVCache` does not: recording leaves it as it was, and each replay adds to it.
     """
     return Replay(function, examples)

@@ -45,8 +45,11 @@ def _declare(name: str, kind: Any) -> tuple[str, str, dict[str, str], dict[str, 
         loader = Loader(name, fmt, run=4)
         source, arrays = loader.source, loader.bindings
         row, block, blocks = (f"params.{name}_{field}" for field in ("row", "block", "blocks"))
-        params |= {field.removeprefix("params."): "u32" for field in (row, block, blocks)}
-        value = f"{name}_value(at, at / {row} * {blocks} + at % {row} / {block})"
+        rows, bands, band = f"params.{name}_rows", f"params.{name}_bands", f"at / {row}"
+        params |= {field.removeprefix("params."): "u32" for field in (row, block, blocks, rows, bands)}
+        if (height := getattr(fmt, "height", 1)) > 1:  # a band of that many rows shares its blocks
+            band = f"(at / {row} / {rows} * {bands} + at / {row} % {rows} / {height}u)"
+        value = f"{name}_value(at, {band} * {blocks} + at % {row} / {block})"
     source += _READER.format(
         name=name,
         slots=max(ndim, 1),
@@ -69,6 +72,7 @@ def _pass(value: Any) -> tuple[Any, list[Binding], list[Any]]:
         return (t.ndim, None), [binding], [offset, *t.shape, *t.strides]
     layout = t.layout
     blocks = [max(layout.row_length, 1), layout.block, layout.blocks_per_row]
+    blocks += [max(layout.matrix_rows, 1), -(-layout.matrix_rows // layout.height)]
     return (t.ndim, t.format), [t.parts[part] for part in layout.fields], [0, *t.shape, *t.strides, *blocks]
 
 # %% ../../../nbs/gpu/ops/05_custom.ipynb #ec022c9d

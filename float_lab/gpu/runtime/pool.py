@@ -21,12 +21,13 @@ _serials = count()
 class Buffer:
     "`nbytes` of GPU memory. The contents of a new buffer, and the padding after any, are arbitrary."
 
-    __slots__ = ("__weakref__", "device", "is_rgba", "key", "nbytes", "pool", "raw")
+    __slots__ = ("__weakref__", "device", "is_rgba", "key", "meaning", "nbytes", "pool", "raw")
 
     def __init__(self, device: Any, raw: Any, nbytes: int, key: int | None = None, pool: "Pool | None" = None):
         self.device, self.raw, self.nbytes, self.pool = device, raw, nbytes, pool  # no pool: the user owns `raw`
         self.key = next(_serials) if key is None else key  # names `raw` in the cache of bind groups
         self.is_rgba = False  # whether it holds texels of four channels
+        self.meaning = "float32"  # what its float32 values stand for: this, "bool" or "int64"
 
     def window(self, start: int, stop: int) -> tuple["Window", int]:
         "A binding that holds bytes `start` to `stop`, and how many bytes it has before `start`."

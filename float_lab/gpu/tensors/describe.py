@@ -36,6 +36,8 @@ def _facts(t: Tensor) -> dict[str, str]:
         return facts | {"format": t.format.name, "bytes": str(t.nbytes)}
     if type(t) is not Tensor:
         return facts | {"format": t.T.format.name, "state": "transposed"}  # type: ignore[attr-defined]
+    if t.dtype != np.float32:
+        facts["dtype"] = t.dtype.name
     if t.channel is not None:
         facts["channel"] = "RGBA"[t.channel]
     elif not t.is_contiguous:
