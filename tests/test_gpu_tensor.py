@@ -124,7 +124,7 @@ def test_uploads_take_any_dtype_and_order(dtype, side):
         array.transpose(1, 2, 0)[::-1, 1::2],
         np.broadcast_to(array[0], array.shape),
     ):
-        assert_same(tensor := gpu.tensor(view), view.astype(np.float32))
+        assert_same(tensor := gpu.tensor(view), view if view.dtype == bool else view.astype(np.float32))
         assert tensor.is_contiguous
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from .gemm_sizes import PADDING, Tiles
+from .gemm_sizes import PADDING, STRETCH, Tiles
 from .operands import Reader
 from ..runtime.kernel import Kernel
 
@@ -44,12 +44,12 @@ fn $locate(start: i32, wanted: vec2<u32>) -> vec2<i32> {{
 _STAGE = """
 // Put a run in a slice, with zeros from a k of `depth` on.
 fn $stage(raw: $Raw, stage: u32, place: vec2<u32>, depth: u32) {{
-    let at = stage * 4u + {origin}u + place.y * {width}u + place.x;
-    let values = $unpack(raw);
+    let at = stage * 4u + {origin}u + place.y / {per_word}u * {width}u + place.x;
+    let values = ${unpack}(raw);
     {stores}
 }}
 
-fn $read(stage: u32, k: u32, quad: u32) -> vec4<f32> {{
+fn $read(stage: u32, k: u32, quad: u32) -> vec4<Word> {{
     let at = (stage + quad) * 4u + {origin}u + k * {width}u;
     return vec4(slices[at], slices[at + 1u], slices[at + 2u], slices[at + 3u]);
 }}
@@ -61,17 +61,25 @@ def indented(statements: Iterable[str], depth: int) -> str:
     return ("\n" + "    " * depth).join(statements)
 
 
-def _staging(reader: Reader, lines: int, depth: int, axis: str, origin: int) -> str:
+def _stores(reader: Reader, tiles: Tiles, width: int) -> list[str]:
+    if not tiles.integers:
+        return [
+            f"slices[at + {i * width if reader.along_k else i}u] = "
+            f"select(0.0, values[{i // 4}][{i % 4}], depth == WHOLE || place.y + {i * reader.along_k}u < depth);"
+            for i in range(reader.run)
+        ]
+    *words, scale = (f"select(0u, values[{i}], depth == WHOLE || place.y < depth)" for i in range(reader.run // 4 + 1))
+    at = f"at + ({tiles.depth // 4}u + place.y / {STRETCH}u - place.y / 4u) * {width}u"
+    stores = [f"slices[at + {i * width}u] = {word};" for i, word in enumerate(words)]
+    return [*stores, f"if place.y % {STRETCH}u == 0u {{ slices[{at}] = {scale}; }}"]
+
+# %% ../../../nbs/gpu/matmul/03_gemm.ipynb #a213c4d2
+def _staging(reader: Reader, lines: int, tiles: Tiles, axis: str, origin: int) -> str:
     run, width, along_k = reader.run, lines + PADDING, reader.along_k
     if along_k:
-        place = f"vec2(run / {depth // run}u, run % {depth // run}u * {run}u)"
+        place = f"vec2(run / {tiles.depth // run}u, run % {tiles.depth // run}u * {run}u)"
     else:
         place = f"vec2(run % {lines // run}u * {run}u, run / {lines // run}u)"
-    stores = [
-        f"slices[at + {i * width if along_k else i}u] = "
-        f"select(0.0, values[{i // 4}][{i % 4}], depth == WHOLE || place.y + {i * along_k}u < depth);"
-        for i in range(run)
-    ]
     return reader.source + (_LOCATE + _STAGE).format(
         origin=origin,
         width=width,
@@ -80,7 +88,9 @@ def _staging(reader: Reader, lines: int, depth: int, axis: str, origin: int) -> 
         unit=reader.unit,
         grain=f"vec2(1u, {run}u)" if along_k else f"vec2({run}u, 1u)",
         direction="y" if along_k else "x",
-        stores=indented(stores, 1),
+        per_word=4 if tiles.integers else 1,
+        unpack="integers" if tiles.integers else "unpack",
+        stores=indented(_stores(reader, tiles, width), 1),
     )
 
 # %% ../../../nbs/gpu/matmul/03_gemm.ipynb #fbb8b9f8
@@ -131,7 +141,8 @@ def store_function(has_c: bool, aligned: bool) -> str:
 _START = """
 const WHOLE = 0xFFFFFFFFu;
 const TILE = vec2({tiles.rows}u, {tiles.columns}u);
-var<workgroup> slices: array<f32, {tiles.stages} * {quads} * 4>;
+alias Word = {word};
+var<workgroup> slices: array<Word, {tiles.stages} * {quads} * 4>;
 
 fn add_outer(sum: mat4x4<f32>, a: vec4<f32>, b: vec4<f32>) -> mat4x4<f32> {{
     return mat4x4(fma(a.xxxx, b, sum[0]), fma(a.yyyy, b, sum[1]), fma(a.zzzz, b, sum[2]), fma(a.wwww, b, sum[3]));
@@ -172,14 +183,57 @@ _LOOP = """
 }}
 """
 
+# %% ../../../nbs/gpu/matmul/03_gemm.ipynb #e730d8d8
+_INTEGER_SQUARES = """
+alias Dots = array<vec4<i32>, 4>;
+fn dots(a: u32, b: vec4<u32>) -> vec4<i32> {
+    return vec4(dot4I8Packed(a, b.x), dot4I8Packed(a, b.y), dot4I8Packed(a, b.z), dot4I8Packed(a, b.w));
+}
+fn add_dots(d: Dots, a: vec4<u32>, b: vec4<u32>) -> Dots {
+    return Dots(d[0] + dots(a.x, b), d[1] + dots(a.y, b), d[2] + dots(a.z, b), d[3] + dots(a.w, b));
+}
+fn add_scaled(sum: mat4x4<f32>, d: Dots, a_scales: vec4<u32>, b_scales: vec4<u32>) -> mat4x4<f32> {
+    let a = bitcast<vec4<f32>>(a_scales);
+    let b = bitcast<vec4<f32>>(b_scales);
+    return mat4x4(
+        fma(vec4<f32>(d[0]), a.x * b, sum[0]), fma(vec4<f32>(d[1]), a.y * b, sum[1]),
+        fma(vec4<f32>(d[2]), a.z * b, sum[2]), fma(vec4<f32>(d[3]), a.w * b, sum[3]));
+}
+"""
+
+# %% ../../../nbs/gpu/matmul/03_gemm.ipynb #bb0292ba
+def _squares(tiles: Tiles) -> list[tuple[int, int]]:
+    return [(i, j) for i in range(tiles.thread_rows // 4) for j in range(tiles.thread_columns // 4)]
+
+
+def _step(tiles: Tiles, may_end_stretch: bool) -> list[str]:
+    def reads(k: str) -> list[str]:
+        down, across = tiles.rows // tiles.thread_rows, tiles.columns // tiles.thread_columns
+        a = [f"let a{i} = a_read(stage, {k}, a_quad + {i * down}u);" for i in range(tiles.thread_rows // 4)]
+        return a + [f"let b{j} = b_read(stage, {k}, b_quad + {j * across}u);" for j in range(tiles.thread_columns // 4)]
+
+    squares = _squares(tiles)
+    if not tiles.integers:
+        return reads("k") + [f"sum{i}_{j} = add_outer(sum{i}_{j}, a{i}, b{j});" for i, j in squares]
+    step = reads("k") + [f"dots{i}_{j} = add_dots(dots{i}_{j}, a{i}, b{j});" for i, j in squares]
+    scaled = [
+        f"sum{i}_{j} = add_scaled(sum{i}_{j}, dots{i}_{j}, a{i}, b{j}); dots{i}_{j} = Dots();" for i, j in squares
+    ]
+    return step + ["if k % 8u == 7u {", *reads(f"{tiles.depth // 4}u + k / 8u"), *scaled, "}"] * may_end_stretch
+
 # %% ../../../nbs/gpu/matmul/03_gemm.ipynb #45874e81
-def _loop_body(tiles: Tiles, step: list[str], a_moves: _Moves, b_moves: _Moves) -> list[str]:
-    "The work on one slice: `step` for each k, and the moves that bring in the next slice."
-    loop = [f"for (var k = 0u; k < {tiles.depth}u; k++) {{"]
-    heads = [f"{{ const k = {k}u;" for k in range(tiles.depth)] if tiles.unrolled else loop
-    steps = [indented([head, *step], 3) + " }" for head in heads]
+def _loop_body(tiles: Tiles, a_moves: _Moves, b_moves: _Moves) -> list[str]:
+    "The work on one slice: a step for each k, and the moves that bring in the next slice."
+    count = tiles.depth // 4 if tiles.integers else tiles.depth
+    heads = (
+        {k: f"{{ const k = {k}u;" for k in range(count)}
+        if tiles.unrolled
+        else {-1: f"for (var k = 0u; k < {count}u; k++) {{"}
+    )
+    steps = [indented([head, *_step(tiles, may_end_stretch=k % 8 == 7)], 3) + " }" for k, head in heads.items()]
     # All stores come before any load, so that none of them waits for a load that has only just begun.
     refill = [*a_moves.stage, *b_moves.stage, *a_moves.load, *b_moves.load]
+    steps[0] = "".join(f"var dots{i}_{j} = Dots(); " for i, j in _squares(tiles) if tiles.integers) + steps[0]
     if tiles.stages == 1:
         return [*steps, "workgroupBarrier();", *refill]
     return [*steps[: len(steps) // 2], *refill, *steps[len(steps) // 2 :]]
@@ -189,12 +243,8 @@ def _loop_body(tiles: Tiles, step: list[str], a_moves: _Moves, b_moves: _Moves) 
 def gemm_kernel(tiles: Tiles, a: Reader, b: Reader, has_c: bool, aligned: bool) -> Kernel:
     "The kernel for these tiles and readers. `aligned` says that rows of the result are whole `vec4`s."
     down, across = tiles.rows // tiles.thread_rows, tiles.columns // tiles.thread_columns
-    rows, columns = range(tiles.thread_rows // 4), range(tiles.thread_columns // 4)
-    squares = [(i, j) for i in rows for j in columns]
+    squares = _squares(tiles)
     a_moves, b_moves = _moves("a", a, tiles.rows, tiles), _moves("b", b, tiles.columns, tiles)
-    step = [f"let a{i} = a_read(stage, k, a_quad + {i * down}u);" for i in rows]
-    step += [f"let b{j} = b_read(stage, k, b_quad + {j * across}u);" for j in columns]
-    step += [f"sum{i}_{j} = add_outer(sum{i}_{j}, a{i}, b{j});" for i, j in squares]
     corner = "vec4(batch, a_first + a_quad * 4u + {}u, b_first + b_quad * 4u + {}u)"
     store = [
         f"store({corner.format(4 * i * down + row, 4 * j * across)}, group.y, sum{i}_{j}[{row}]);"
@@ -202,18 +252,19 @@ def gemm_kernel(tiles: Tiles, a: Reader, b: Reader, has_c: bool, aligned: bool) 
         for row in range(4)
     ]
 
-    source = _staging(a, tiles.rows, tiles.depth, "z", 0).replace("$", "a_")
-    source += _staging(b, tiles.columns, tiles.depth, "w", tiles.depth * (tiles.rows + PADDING)).replace("$", "b_")
+    source = _staging(a, tiles.rows, tiles, "z", 0).replace("$", "a_") + _INTEGER_SQUARES * tiles.integers
+    source += _staging(b, tiles.columns, tiles, "w", tiles.words * (tiles.rows + PADDING)).replace("$", "b_")
     source += store_function(has_c, aligned) + (_START + _LOOP).format(
         tiles=tiles,
         across=across,
         pair=min(down, 2),
-        quads=tiles.depth * (tiles.rows + tiles.columns + 2 * PADDING) // 4,
+        word="u32" if tiles.integers else "f32",
+        quads=tiles.words * (tiles.rows + tiles.columns + 2 * PADDING) // 4,
         begin=indented([*a_moves.begin, *b_moves.begin, *(f"var sum{i}_{j} = mat4x4<f32>();" for i, j in squares)], 1),
-        body=indented(_loop_body(tiles, step, a_moves, b_moves), 2),
+        body=indented(_loop_body(tiles, a_moves, b_moves), 2),
         store=indented(store, 1),
     )
     reads = {key.replace("$", prefix): kind for prefix, reader in (("a_", a), ("b_", b)) for key, kind in reader.reads}
     reads |= {"c": "f32"} if has_c else {}
     writes = {"out": "vec4<f32>" if aligned else "f32"}
-    return Kernel(source, reads, writes, PARAMS | dict(b.params), checks=tiles.checked, name="matmul")
+    return Kernel(source, reads, writes, PARAMS | dict(a.params + b.params), checks=tiles.checked, name="matmul")

@@ -15,7 +15,8 @@ from .dot import THREADS, dot_kernel, share_out
 from .gemm import gemm_kernel
 from .gemm_sizes import Tiles, candidate_tiles
 from .gemv_transposed import Band, transposed_gemv_kernel
-from .operands import PackedMatrix, float_reader, packed_reader
+from .integer_operands import integer_reader
+from .operands import PackedMatrix, Reader, float_reader, packed_reader
 from ..runtime.device import Device, device
 from ..runtime.kernel import Kernel
 from ..tensors.strides import Shape, broadcast, dense_strides, merge_axes
@@ -108,18 +109,23 @@ def _dot_pass(p: Problem, has_c: bool) -> Pass:
     return Pass(kernel, (-(-count * sharing // THREADS), splits), _params(p, length))
 
 # %% ../../../nbs/gpu/matmul/09_gemm_dispatch.ipynb #c018f210
+def _reader(name: str, x: Placement, strides: Shape, steps: tuple[int, int], lines: int, tiles: Tiles) -> Reader:
+    if x.layout is None:
+        return float_reader(*steps, (x.phase, *strides[:2]))
+    longest = max(min(lines * tiles.depth // tiles.threads, tiles.depth, 32 if tiles.integers else lines), 4)
+    return (
+        integer_reader(name, x.layout, longest) if tiles.integers else packed_reader(x.layout, x.phase, longest, name)
+    )
+
+
 def _gemm_pass(p: Problem, a: Placement, b: Placement, has_c: bool, out: Placement, tiles: Tiles | None) -> Pass:
     outer, inner, m, n = p.shape
     tiles = tiles or candidate_tiles(m, n, p.k, outer * inner, packed=b.layout is not None)[0]
     if not tiles.fits:
         raise ValueError(f"{tiles} needs more threads or workgroup memory than {device().name} has")
     p, splits, length = _split(p, tiles.splits, tiles.depth)
-    a_reader = float_reader(p.a[2], p.a_step, (a.phase, *p.a[:2]))
-    if b.layout:
-        longest = min(tiles.columns * tiles.depth // tiles.threads, tiles.depth, tiles.columns)
-        b_reader = packed_reader(b.layout, b.phase, max(longest, 4))
-    else:
-        b_reader = float_reader(p.b[3], p.b_step, (b.phase, *p.b[:2]))
+    a_reader = _reader("a", a, p.a, (p.a[2], p.a_step), tiles.rows, tiles)
+    b_reader = _reader("b", b, p.b, (p.b[3], p.b_step), tiles.columns, tiles)
     aligned = _whole_vectors(p, out, splits)
     kernel = gemm_kernel(replace(tiles, splits=1), a_reader, b_reader, has_c and splits == 1, aligned)
     return Pass(kernel, (tiles.count(m, n), splits, outer * inner), _params(p, length))
@@ -166,7 +172,7 @@ Matrix = Tensor | PackedMatrix
 
 def multiply_into(
     out: Tensor,
-    a: Tensor,
+    a: Matrix,  # packed only for the gemm
     b: Matrix,
     c: Tensor | None = None,
     alpha: float = 1.0,
@@ -176,7 +182,7 @@ def multiply_into(
     "Fill `out`, which is not empty and has contiguous rows, with `alpha * a @ b + beta * c`. Operands broadcast."
     placements: list[Placement] = []
     bound: list[tuple] = []
-    b_params: Shape = ()
+    sections: Shape = ()
     for x in (out, a, b) if c is None else (out, a, b, c):
         if not x.fits:
             return _multiply_halves(out, a, b, c, alpha, beta, tiles)
@@ -184,31 +190,32 @@ def multiply_into(
             window = x.window()
             placements.append(Placement(x.shape, x.strides, window[1] % 4))
         else:
-            window, b_params = x.windows()
+            window, section = x.windows()
+            sections += section
             placements.append(Placement(x.shape, x.strides, x.offset, x.layout))
         bound.append(window)
     if (plan := _plan(device(), tiles, *placements)) is None:
         return _multiply_halves(out, a, b, c, alpha, beta, tiles)
 
-    (result, out_offset), (a_binding, a_offset), (*b_bindings, b_offset) = bound[:3]
+    (result, out_offset), (*a_bindings, a_offset), (*b_bindings, b_offset) = bound[:3]
     *c_bindings, c_offset = (0,) if c is None else bound[3]
     (kernel, grid, params), ending = plan.multiply, (c_offset, out_offset, alpha, beta)
     if plan.add_up is None:
-        kernel(grid, (a_binding, *b_bindings, *c_bindings, result), (*params, a_offset, b_offset, *ending, *b_params))
+        kernel(grid, (*a_bindings, *b_bindings, *c_bindings, result), (*params, a_offset, b_offset, *ending, *sections))
         return
     scratch = device().allocate(plan.scratch)
-    kernel(grid, (a_binding, *b_bindings, scratch), (*params, a_offset, b_offset, 0, 0, 1.0, 0.0, *b_params))
+    kernel(grid, (*a_bindings, *b_bindings, scratch), (*params, a_offset, b_offset, 0, 0, 1.0, 0.0, *sections))
     kernel, grid, params = plan.add_up
     kernel(grid, (scratch, *c_bindings, result), (*params, 0, 0, *ending))
 
 # %% ../../../nbs/gpu/matmul/09_gemm_dispatch.ipynb #1a883227
 def _multiply_halves(
-    out: Tensor, a: Tensor, b: Matrix, c: Tensor | None, alpha: float, beta: float, tiles: Tiles | Band | None
+    out: Tensor, a: Matrix, b: Matrix, c: Tensor | None, alpha: float, beta: float, tiles: Tiles | Band | None
 ) -> None:
     *batch, m, n = out.shape
     k, batch_axes = a.shape[-1], [f"batch {i}" for i in range(len(batch))]
     lengths = dict(zip([*batch_axes, "m", "n", "k"], (*batch, m, n, k), strict=True))
-    a = a.broadcast_to((*batch, m, k))
+    a = a.broadcast_to((*batch, m, k)) if isinstance(a, Tensor) else a
     b = b.broadcast_to((*batch, k, n)) if isinstance(b, Tensor) else b
     c = None if c is None else c.broadcast_to(out.shape)
     named: list[tuple[Any, Any]] = [(out, "mn"), (a, "mk"), (b, "kn"), (c, "mn")]

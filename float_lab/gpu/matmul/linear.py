@@ -11,15 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from ...core.arguments import whole_number
+from ...core.arguments import choice, whole_number
 from ...core.arrays import as_array
 from ...formats.ieee import fp32
 from .gemm_dispatch import multiply_into
-from .gemv import Strip
-from .gemv_dispatch import gemv
-from .heuristics import Choice, choose
+from .gemv import Neighbours, Strip
+from .gemv_dispatch import gemv, takes_along
+from .heuristics import Choice, choose, integer_choice
+from .integer_operands import are_integers
 from .operands import PackedMatrix
 from ..ops.elementwise import apply
+from ..ops.row_maps import RMS, norm_vectors, normalize
+from ..ops.wgsl_math import ACTIVATIONS
+from ..runtime.device import device
+from ..tensors.strides import Shape
 from ..tensors.tensor import PackedTensor, Tensor, operand, still_packed, tensor
 from ...quant.matmul_nbits import from_operands, is_omitted
 from ...quant.quantized import Quantized
@@ -43,33 +48,69 @@ def packed_weight(w: Any) -> PackedTensor:
     return PackedTensor(Layout(view.shape, fp32), {"codes": whole.buffer})
 
 # %% ../../../nbs/gpu/matmul/11_linear.ipynb #60a8d241
+def _product(x: Tensor, w: PackedTensor, c: Tensor | None, kernel: Choice | None) -> Tensor:
+    "`x @ w.T + c`, where `c` is a bias."
+    (n, k), batch = w.shape, x.shape[:-1]
+    if 0 in (m := math.prod(batch), n, k):
+        return apply("x", {"x": 0.0 if c is None else c}, out=Tensor.empty((*batch, n)))
+    if kernel is None:
+        kernel = (isinstance(x, PackedTensor) and integer_choice(device(), x.layout, w.layout)) or choose(w.layout, m)
+    if isinstance(kernel, Strip):
+        return gemv(x, w, c, kernel)
+    if not getattr(kernel, "integers", False):
+        rows: Any = operand(x) if len(batch) == 1 else x.reshape(m, k)
+    elif isinstance(x, PackedTensor) and are_integers(x.layout, w.layout, device()):
+        rows = PackedMatrix.of_rows(x.layout, x.parts)
+    else:
+        raise ValueError(f"{kernel} needs activations and a weight that are both packed as small integers")
+    out = Tensor.empty((m, n))
+    multiply_into(out, rows, PackedMatrix.transposed(w.layout, w.parts), c, tiles=kernel)
+    return out if len(batch) == 1 else Tensor(out.buffer, (*batch, n))
+
+# %% ../../../nbs/gpu/matmul/11_linear.ipynb #39bc19c0
+def _check(x: Shape, w: Shape, bias: Tensor | None, gate: str | None, residual: Tensor | None) -> None:
+    n, k = w
+    if x[-1:] != (k,):
+        hint = "; the weight is (N, K), so it may need transposing" if x[-1:] == (n,) else ""
+        raise ValueError(f"x must have shape (..., {k}) for a weight of shape {w}, not {x}{hint}")
+    if bias is not None and bias.shape != (n,):
+        raise ValueError(f"bias must have shape ({n},) for a weight of shape {w}, not {bias.shape}")
+    if gate is not None and choice("gate", gate, ACTIVATIONS) and n % 2:
+        raise ValueError(f"a gate needs a weight of two equal halves, and this one has {n} rows")
+    if residual is not None and residual.shape != (shape := (*x[:-1], n // 2 if gate else n)):
+        raise ValueError(f"residual must have the shape of the result, {shape}, not {residual.shape}")
+
+# %% ../../../nbs/gpu/matmul/11_linear.ipynb #2edfd841
 def linear(
-    x: Any,  # `(..., K)`
+    x: Any,  # `(..., K)`, float32 or packed
     w: Any,  # `(N, K)`, in any format or scheme
     bias: Any = None,  # `(N,)`
     *,
+    norm: Any = None,  # `(K,)`: the weight of an RMS norm that `x` goes through first
+    eps: float = 1e-5,  # of that norm
+    gate: str | None = None,  # "silu", "gelu", "gelu_tanh", "relu" or "sigmoid" of the first half, times the second
+    residual: Any = None,  # of the result's shape, and added last
     kernel: Choice | None = None,  # one of the candidates that `gpu.tune` times; by default chosen for you
 ) -> Tensor:
-    "`x @ w.T + bias` in float32, of shape `(..., N)`. The weight is never expanded in GPU memory."
-    x, w, bias = operand(x), packed_weight(w), None if bias is None else operand(bias)
-    (n, k), batch = w.shape, x.shape[:-1]
-    if x.shape[-1:] != (k,):
-        hint = "; the weight is (N, K), so it may need transposing" if x.shape[-1:] == (n,) else ""
-        raise ValueError(f"x must have shape (..., {k}) for a weight of shape {w.shape}, not {x.shape}{hint}")
-    if bias is not None and bias.shape != (n,):
-        raise ValueError(f"bias must have shape ({n},) for a weight of shape {w.shape}, not {bias.shape}")
+    "`x @ w.T + bias` in float32, of shape `(..., N)`, or half as wide with a gate. The weight is never expanded."
+    x, w = tensor(x), packed_weight(w)
+    x = PackedTensor(x.layout, x.parts) if isinstance(x, PackedTensor) else operand(x)
+    bias, residual = None if bias is None else operand(bias), None if residual is None else operand(residual)
+    _check(x.shape, w.shape, bias, gate, residual)
     if not isinstance(kernel, Choice | None):
         raise TypeError(f"kernel must be one of the candidates that gpu.tune returns, not {kernel!r}")
-    m = math.prod(batch)
-    if 0 in (m, n, k):
-        return apply("x", {"x": 0.0 if bias is None else bias}, out=Tensor.empty((*batch, n)))
-    kernel, rows = kernel or choose(w.layout, m), x if len(batch) == 1 else x.reshape(m, k)
-    if isinstance(kernel, Strip):
-        out = gemv(rows, w, bias, kernel)
-    else:
-        out = Tensor.empty((m, n))
-        multiply_into(out, rows, PackedMatrix.transposed(w.layout, w.parts), bias, tiles=kernel)
-    return out if len(batch) == 1 else Tensor(out.buffer, (*batch, n))
+    if norm is None and gate is None and residual is None:
+        return _product(x, w, bias, kernel)
+    norm = None if norm is None else norm_vectors(x.shape, eps, norm)["weight"]
+    if x.size == w.shape[1] and w.size and isinstance(sizes := kernel or choose(w.layout, 1), Strip):
+        neighbours = Neighbours(bias is not None, norm is not None, gate, residual is not None)
+        if takes_along(device(), w.layout, sizes, neighbours):
+            return gemv(x, w, bias, sizes, norm, eps, gate, residual)
+    y = _product(x if norm is None else normalize(RMS, operand(x), eps, norm), w, bias, kernel)
+    operands = {"a": y[..., : w.shape[0] // 2], "b": y[..., w.shape[0] // 2 :]} if gate else {"a": y}
+    if residual is not None:
+        return apply(f"{gate}(a) * b + r" if gate else "a + r", operands | {"r": residual})
+    return apply(f"{gate}(a) * b", operands) if gate else y
 
 # %% ../../../nbs/gpu/matmul/11_linear.ipynb #667718bb
 def matmul_nbits(

@@ -7,6 +7,7 @@ __all__ = ['Reader', 'float_reader', 'PackedMatrix', 'packed_reader']
 
 # %% ../../../nbs/gpu/matmul/01_operands.ipynb #3a1b0f0b
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -68,6 +69,12 @@ class PackedMatrix:
         n, k = layout.shape
         return cls(layout, parts, (k, n), (1, k) if layout.axis is None else (n, 1))
 
+    @classmethod
+    def of_rows(cls, layout: Layout, parts: dict[str, Buffer]) -> "PackedMatrix":
+        "The M by K view of a tensor of shape (..., K) that is stored in that order."
+        k = layout.shape[-1]
+        return cls(layout, parts, (layout.size // k, k), (k, 1))
+
     def __getitem__(self, index: tuple) -> "PackedMatrix":
         shape, strides, moved = indexed(self.shape, self.strides, index)
         return replace(self, shape=shape, strides=strides, offset=self.offset + moved)
@@ -91,7 +98,7 @@ class PackedMatrix:
 _RUNS = """
 struct $Raw {{ words: $Run, stored: $Stored, block: u32 }}
 fn $load(at: i32, left: u32) -> $Raw {{
-    let block = block_of(u32(at) * {unit}u);
+    let block = $block_of(u32(at) * {unit}u);
     return $Raw({fetch}(u32(at)), $fetch_block(block), block);
 }}
 fn $unpack(raw: $Raw) -> array<vec4<f32>, {quads}> {{
@@ -100,23 +107,25 @@ fn $unpack(raw: $Raw) -> array<vec4<f32>, {quads}> {{
 """
 _ONE_BY_ONE = """
     let i = u32(at) + min(vec4(0u, 1u, 2u, 3u), vec4(left - 1u));
-    return vec4(
-        $value(i.x, block_of(i.x)), $value(i.y, block_of(i.y)), $value(i.z, block_of(i.z)), $value(i.w, block_of(i.w)));
+    let b = vec4($block_of(i.x), $block_of(i.y), $block_of(i.z), $block_of(i.w));
+    return vec4($value(i.x, b.x), $value(i.y, b.y), $value(i.z, b.z), $value(i.w, b.w));
 """
 
 # %% ../../../nbs/gpu/matmul/01_operands.ipynb #dc9ff708
-def packed_reader(layout: Layout, offset: int, longest_run: int) -> Reader:
+def packed_reader(layout: Layout, offset: int, longest_run: int, name: str = "b") -> Reader:
     "The reader of a view that starts at value `offset` of packed weights."
-    length, blocking = layout.stored_shape[1], Blocking.of(layout, 1)
+    length, blocking = layout.stored_shape[-1], Blocking.of(layout, 1)
     grain = 0  # runs whose length divides this stay within a block
     if blocking.kind != "single" and (layout.merged, layout.blocks_per_row) != (1, 1):
         grain = math.gcd(layout.block, offset % length, length if layout.merged > 1 else 0)
     run = max(math.gcd(longest_run, grain, 32), 4)
-    loader = Loader("b", layout.format, run)
+    loader = Loader(name, layout.format, run)
     unit = 1 if math.gcd(grain, length, offset) % run else run
     if grain % run:
         source = _FLOATS.format(load=_ONE_BY_ONE)
     else:
         source = _RUNS.format(fetch="$fetch_at" if unit == 1 else "$fetch", unit=unit, quads=run // 4)
-    reads, params = tuple(loader.bindings.items()), tuple(SECTION_PARAMS.items())
-    return Reader(layout.axis is None, run, unit, loader.source + blocking.source + source, reads, params)
+    reads, params = tuple(loader.bindings.items()), tuple((f"{name}_section_{key}", "u32") for key in SECTION_PARAMS)
+    functions = "|".join(re.findall(r"fn (\w+)", blocking.source))
+    blocks = re.sub(rf"\b({functions})\(", r"$\1(", blocking.source).replace("params.", "params.$section_")
+    return Reader(layout.axis is None, run, unit, loader.source + blocks + source, reads, params)

@@ -48,20 +48,26 @@ class RowSegments(NamedTuple):
         whole, rest = divmod(k, self.block or self.run)
         return whole * self.per_block + -(-rest // self.run)
 
-    @property
-    def source(self) -> str:
+    def source(self, has_norm: bool = False) -> str:
         "WGSL that reads segments. It needs a loader named `w`, `block_of` and the gemv kernel's parameters."
         block = f"segment / {self.per_block}u * {self.blocks}u" if self.block else "0u"
         fields = dict(run=self.run, block=self.block or self.run, per_block=self.per_block, blocks=self.blocks)
-        functions = ((_ALIGNED if self.aligned else _RAGGED) + _PLAIN_SUM).format(**fields)
+        times = " * norm_quad(params.norm_start, segment, quad)" * has_norm
+        functions = ((_ALIGNED if self.aligned else _RAGGED) + _PLAIN_SUM).format(times=times, **fields)
+        for name in ("x", "norm")[: 1 + has_norm]:
+            functions += (_ALIGNED_QUAD if self.aligned else _RAGGED_QUAD).format(name=name, **fields)
         return f"fn block_in_row(segment: u32) -> u32 {{ return {block}; }}{functions}"
 
 # %% ../../../nbs/gpu/matmul/05_row_segments.ipynb #1e1b9b00
 _ALIGNED = """
 fn first_column(segment: u32) -> u32 {{ return segment * {run}u; }}
 fn inside(segment: u32, quad: u32, values: vec4<f32>) -> vec4<f32> {{ return values; }}
-fn x_quad(row: u32, segment: u32, quad: u32) -> vec4<f32> {{ return x[row / 4u + segment * ({run}u / 4u) + quad]; }}
 fn w_segment(row: u32, segment: u32) -> w_Run {{ return w_fetch(row / {run}u + segment); }}
+"""
+_ALIGNED_QUAD = """
+fn {name}_quad(row: u32, segment: u32, quad: u32) -> vec4<f32> {{
+    return {name}[row / 4u + segment * ({run}u / 4u) + quad];
+}}
 """
 
 # %% ../../../nbs/gpu/matmul/05_row_segments.ipynb #cdc65849
@@ -73,12 +79,13 @@ fn inside(segment: u32, quad: u32, values: vec4<f32>) -> vec4<f32> {{
     return select(vec4(0.0), values, 4u * quad + vec4(0u, 1u, 2u, 3u) < vec4(length));
 }}
 
-fn x_quad(row: u32, segment: u32, quad: u32) -> vec4<f32> {{
-    let i = row + min(first_column(segment) + 4u * quad + vec4(0u, 1u, 2u, 3u), vec4(params.k - 1u));
-    return vec4(x[i.x], x[i.y], x[i.z], x[i.w]);
-}}
-
 fn w_segment(row: u32, segment: u32) -> w_Run {{ return w_fetch_at(row + first_column(segment)); }}
+"""
+_RAGGED_QUAD = """
+fn {name}_quad(row: u32, segment: u32, quad: u32) -> vec4<f32> {{
+    let i = row + min(first_column(segment) + 4u * quad + vec4(0u, 1u, 2u, 3u), vec4(params.k - 1u));
+    return vec4({name}[i.x], {name}[i.y], {name}[i.z], {name}[i.w]);
+}}
 """
 
 # %% ../../../nbs/gpu/matmul/05_row_segments.ipynb #bb82ff2b
@@ -91,7 +98,7 @@ fn plain_sum(m: u32, n: u32) -> f32 {{
         let quad = i % ({run}u / 4u);
         let block = w_block(block_of(row) + block_in_row(segment) + quad * 4u * {blocks}u / {run}u);
         let values = w_values(w_fetch_at(row + first_column(segment) + 4u * quad), block)[0];
-        let activations = x_quad(params.x_start + m * params.k, segment, quad);
+        let activations = x_quad(params.x_start + m * params.k, segment, quad){times};
         total += dot(inside(segment, quad, activations), inside(segment, quad, values));
     }}
     return total;
