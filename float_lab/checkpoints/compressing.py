@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from .families.scale_tensors import scaled_floats
 from .linear_layers import EXPERT, IN_BLOCK, ROUTER, patterns_for
 from ..cpu.bitpack import pack, unpack
-from ..formats.names import FORMATS
 from ..schemes.integer_blocks import IntBlocks
 from ..schemes.layout import Layout
 from ..schemes.lookup import SCHEMES
@@ -41,7 +41,7 @@ def _with_block(scheme: Scheme, size: Any) -> Scheme | None:
         return IntBlocks(
             scheme.element.bits, size, not scheme.offset, None if scheme.scale.bits == 32 else scheme.scale
         )
-    return Scheme(FORMATS["e4m3fn"], scheme.scale, size, name=f"fp8_block{size}")
+    return scaled_floats("e4m3fn", size, scheme.scale)
 
 
 def group_for(scheme: Scheme) -> dict[str, Any] | None:
@@ -144,23 +144,29 @@ def _global_scale(name: str, tensor_scale: np.ndarray) -> np.ndarray:
 # %% ../../nbs/checkpoints/06_compressing.ipynb #c40e460f
 def quantization_config(schemes: Mapping[str, Scheme | None]) -> dict[str, Any]:
     "The entry for `config.json`, given the scheme of each module that has a matrix, or None where that is not packed."
-    groups = {module: scheme and repr(group_for(scheme)) for module, scheme in schemes.items()}
-    experts = {group for module, group in groups.items() if re.match(EXPERT, module)}
-    if len(experts) > 1:
-        raise ValueError("transformers joins the experts of a layer as it loads them, so all must have one format")
-    patterns, counts = patterns_for(groups), Counter(filter(None, groups.values()))
-    commonest, described = counts.most_common(1)[0][0], []
-    for group in sorted(counts, key=lambda group: (group not in experts, group != commonest)):
-        members = [module for module in groups if groups[module] == group]
-        targets = ["Linear"] if group == commonest else sorted({patterns[module] for module in members})
-        described.append({"targets": targets + [f"re:{EXPERT}"] * (group in experts)} | group_for(schemes[members[0]]))  # type: ignore[arg-type,operator]
+    patterns, groups = patterns_for(schemes), dict[Scheme, Any]()
+    for scheme, _ in Counter(filter(None, schemes.values())).most_common():
+        own = sorted({patterns[module] for module in schemes if schemes[module] == scheme})
+        groups[scheme] = {"targets": own if groups else ["Linear"]} | (group_for(scheme) or {})
     outside = f"re:(?!{IN_BLOCK}{'|(.*[.])?lm_head$' * bool(schemes.get('lm_head'))})"
-    kept = {patterns[m] for m in groups if not groups[m] and re.match(IN_BLOCK, m) and not re.match(ROUTER, m)}
-    formats = {group["format"] for group in described}
+    kept = {patterns[m] for m in schemes if not schemes[m] and re.match(IN_BLOCK, m) and not re.match(ROUTER, m)}
+    formats = {group["format"] for group in groups.values()}
     return {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": {f"group_{i}": group for i, group in enumerate(described)},
+        "config_groups": {f"group_{i}": group for i, group in enumerate(_experts_first(groups, schemes))},
         "ignore": [outside, f"re:{ROUTER}", *sorted(kept)],
     }
+
+# %% ../../nbs/checkpoints/06_compressing.ipynb #bf026bfe
+def _experts_first(groups: dict[Scheme, Any], schemes: Mapping[str, Scheme | None]) -> list[dict[str, Any]]:
+    found = {scheme for module, scheme in schemes.items() if re.match(EXPERT, module)}
+    if len(found) > 1:
+        raise ValueError("transformers joins the experts of a layer as it loads them, so all must have one format")
+    first: list[Any] = [
+        groups[scheme] if scheme else {"targets": []} | (group_for(SCHEMES["fp8_row"]) or {}) for scheme in found
+    ]
+    for group in first:
+        group["targets"].append(f"re:{EXPERT}")
+    return first + [group for scheme, group in groups.items() if scheme not in found]

@@ -121,9 +121,9 @@ def assemble(arrays: Mapping[str, LazyArray], config: Mapping[str, Any]) -> dict
         return None
     layers = {weight.name.removesuffix(".weight") for weight in owners.values()}
     rest = {name: array for name, array in arrays.items() if name not in owners}
-    for name in filter(re.compile(ACTIVATION_SCALE).fullmatch, list(rest)):
-        if name.rpartition(".")[0] in layers or rest[name].size == 1:
-            owners[name] = ActivationScale(rest.pop(name))
+    for match in filter(None, map(re.compile(ACTIVATION_SCALE).fullmatch, list(rest))):
+        if (match[1] or "")[:-1] in layers or (match[2] in ("k", "v") and "kv_cache" in str(config)):
+            owners[match[0]] = ActivationScale(rest.pop(match[0]))
     _check_rest(rest, layers, config.get("quant_method"))
     found: dict[str, LazyArray] = {}
     for name, array in arrays.items():

@@ -94,7 +94,8 @@ def in_blocks(weight: Weight, blocks: np.ndarray | None, **parts: Any) -> Weight
     layout: Any = weight.layout
     if blocks is None or np.array_equal(blocks, np.arange(layout.row_length) // layout.block):
         return weight
-    if blocks.shape != (layout.row_length,) or not 0 <= blocks.min() <= blocks.max() < layout.blocks_per_row:
+    is_valid = blocks.shape == (layout.row_length,) and 0 <= blocks.min() <= blocks.max() < layout.blocks_per_row
+    if not is_valid or layout.height > 1:
         raise ValueError(f"its g_idx does not put each of {layout.row_length} columns in one of its blocks")
     scheme = layout.format
     single = replace(layout, format=IntBlocks(scheme.element.bits, 1, not scheme.offset, scheme.scale))

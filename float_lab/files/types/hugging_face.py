@@ -23,7 +23,7 @@ from ...checkpoints.signs import KEY, OWN_CONFIGS, config_in, read_json
 from ...core.arguments import parse_size
 from ..file_type import Cargo, Target, register
 from .safetensors import SAFETENSORS, safetensors_refusal, write_safetensors
-from .shards import INDEX_SUFFIX, SHARD_SIZE, write_shards
+from .shards import INDEX_SUFFIX, SHARD_SIZE, numbered_set, write_shards
 from ...schemes.layout import Layout
 from ...schemes.scheme import Scheme
 from ...storage.atomic import replacing_in
@@ -102,7 +102,9 @@ def _restated(model: dict[str, Any], dtype: str | None) -> dict[str, Any]:
     return found | {key: dtype for key in ("dtype", "torch_dtype") if dtype and key in found}
 
 
-def _config(cargo: Cargo, schemes: Mapping[str, Scheme | None], as_stored: str | None) -> dict[str, Any]:
+def _config(
+    cargo: Cargo, schemes: Mapping[str, Scheme | None], as_stored: str | None, notes: list[str]
+) -> dict[str, Any]:
     model = read_json(_folder_of(cargo.file) / "config.json")
     if as_stored:
         has_own = config_in(model) or any((_folder_of(cargo.file) / name).is_file() for name in OWN_CONFIGS)
@@ -110,7 +112,12 @@ def _config(cargo: Cargo, schemes: Mapping[str, Scheme | None], as_stored: str |
     sizes = Counter[str | None]()
     for name, array in cargo.arrays.items():
         sizes[_DTYPES.get(str(stored_type_of(array))) if name in cargo.changes else None] += array.size
-    model = _restated(model, max(sizes, key=sizes.__getitem__, default=None))
+    dtype = max(sizes, key=sizes.__getitem__, default=None)
+    if any(scheme and scheme.scale.bits == 8 for scheme in schemes.values()):
+        if (model.get("dtype") or model.get("torch_dtype")) != (dtype := "bfloat16"):
+            notes.append("config.json asks for bfloat16, the only type in which transformers runs NVFP4 and MX weights")
+        model = {"dtype": dtype} | model
+    model = _restated(model, dtype)
     return model | ({KEY: quantization_config(schemes)} if any(schemes.values()) else {})
 
 # %% ../../../nbs/files/types/07_hugging_face.ipynb #ff076f21
@@ -145,7 +152,7 @@ def _checkpoint_in(folder: Path) -> list[Path]:
 # %% ../../../nbs/files/types/07_hugging_face.ipynb #cfc69540
 def _copy_companions(file: Any, new: Path, target: Target, as_stored: bool) -> None:
     source = _folder_of(file)
-    listed = sorted(path for path in source.iterdir() if not path.name.startswith("."))
+    listed = sorted(path for path in source.iterdir() if not path.name.startswith(".") and path not in new.parents)
     papers = [path for path in listed if file.path.is_dir() and _PAPERS.fullmatch(path.name) and path.is_file()]
     copied = [*_settings_in(source), *(path for path in papers if not (target.path / path.name).exists())]
     copied += [path for path in listed if as_stored and path.name in OWN_CONFIGS]
@@ -156,16 +163,18 @@ def _copy_companions(file: Any, new: Path, target: Target, as_stored: bool) -> N
     if file.path.is_dir() and not (target.path.exists() and target.path.samefile(source)):
         used = {*copied, *papers, *(path.parent for path in copied), *(each.path for each in file.opener.files)}
         target.losses += [
-            f"the file {path.name}" for path in listed if path not in used and path.name not in OWN_CONFIGS
+            path.name + "/" * path.is_dir() for path in listed if path not in used and path.name not in OWN_CONFIGS
         ]
 
 # %% ../../../nbs/files/types/07_hugging_face.ipynb #9c502e5b
 def write_folder(target: Target, cargo: Cargo, shard_size: int | str | None = None) -> None:
     "Write the model, in shards if it is larger than `shard_size`."
+    if len(cargo.file.opener.files) < len(numbered_set(cargo.file.opener.files[0].path)):
+        raise ValueError(f"{cargo.file.path} is one shard of a model: convert its folder")
     arrays, schemes = _tensors(target, cargo)
     attrs = {"format": "pt"} | cargo.flat_attrs(target.losses)
     as_stored = attrs.pop(KEY, None)
-    config = json.dumps(_config(cargo, schemes, as_stored), indent=2) + "\n"
+    config = json.dumps(_config(cargo, schemes, as_stored, target.notes), indent=2) + "\n"
     limit = SHARD_SIZE if shard_size is None else parse_size("shard_size", shard_size)
     with replacing_in(target.path, target.overwrite, _checkpoint_in, "config.json") as new:
         _copy_companions(cargo.file, new, target, bool(as_stored))
