@@ -144,6 +144,7 @@ def test_bitsandbytes_models(tmp_path, kind, settings, formats):
     check(tmp_path / "in", decoded, formats, ulps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape, nested", [((150, 128), True), ((37, 45), False)])
 def test_bitsandbytes_weights(tmp_path, shape, nested):
     import bitsandbytes.functional as bnb
@@ -383,6 +384,7 @@ def test_the_tensors_of_a_weight_may_lie_in_different_shards(tmp_path):
     assert load_file(tmp_path / "copy.st.safetensors").keys() == stored.keys()
 
 
+@pytest.mark.slow
 def test_mangled_layers_give_their_values_or_a_clear_error(tmp_path):
     import bitsandbytes.functional as bnb
 

@@ -105,11 +105,11 @@ def _check_rest(rest: Mapping[str, LazyArray], layers: set[str], method: Any) ->
     strange = [found[1]] if found else []
     for name, array in rest.items():
         module, _, last = name.rpartition(".")
-        if (module in layers and last != "bias") or last == "scales" or (last == "weight" and holds_codes(array)):
+        if holds_codes(array) if last == "weight" else last == "scales" or (module in layers and last != "bias"):
             strange.append(name)
     if strange:
         raise ValueError(
-            f"it is already quantised, by {method or 'an unknown method'!r:.60}, in a way that cannot be read: "
+            f"it is already quantised{f', by {method},' * bool(method)} in a way that cannot be read: "
             f"{strange[0]!r} fits no weight. If this file is one shard, open its folder"
         )
 

@@ -6,6 +6,7 @@
 __all__ = ['COMPRESSED_TENSORS', 'unpadded', 'read_packed']
 
 # %% ../../../nbs/checkpoints/families/02_compressed_tensors.ipynb #2b79f50d
+import math
 import re
 from functools import partial
 from typing import Any
@@ -59,10 +60,10 @@ def _packed_zeros(words: LazyArray, bits: int, rows: int, start: int, stop: int)
     return np.concatenate(found)[start % rows :][: stop - start]
 
 
-def _zero_points(layer: Layer, scales: LazyArray, columns: int, bits: int) -> Rows:
+def _zero_points(layer: Layer, stack: tuple[int, ...], scales: LazyArray, columns: int, bits: int) -> Rows:
     if layer.take("_zero_point", "int8", "int32").stored_as == "int8":
         return partial(unsigned, as_matrix(layer.take("_zero_point", shape=scales.shape), columns), bits)
-    *stack, rows, _ = (1, 1, *scales.shape)[-max(scales.ndim, 2) :]
+    rows = scales.size // columns // math.prod(stack)
     zeros = layer.take("_zero_point", shape=(*stack, -(-rows * bits // 32), columns))
     return partial(_packed_zeros, as_matrix(zeros), bits, rows)
 
@@ -78,7 +79,7 @@ def _integers(layer: Layer, codes: LazyArray) -> Weight | Scattered:
     parts: dict[str, Any] = {"scales": rows_of(as_matrix(scales, columns))}
     parts["codes"] = partial(_codes, as_matrix(codes), bits, shape[-1]) if shape[-1] * bits % 32 else bytes_of(codes)
     if layer.peek("_zero_point") is not None:
-        parts["offsets"] = _zero_points(layer, scales, columns, bits)
+        parts["offsets"] = _zero_points(layer, shape[:-2], scales, columns, bits)
     weight = Weight(
         layer.stem, layout_in(shape, IntBlocks(bits, size, "offsets" not in parts, scale_format(scales))), **parts
     )
