@@ -32,7 +32,8 @@ def check_runs(source, out, fmt, auto=transformers.AutoModelForCausalLM, inputs=
     (plain / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
     dtype = (model := pretrained(out, auto)).dtype
     ours, theirs = outputs(pretrained(plain, auto, dtype=dtype), inputs), outputs(model, inputs)
-    assert (theirs - ours).norm() <= (1e-2 if dtype == torch.bfloat16 else 1e-5) * ours.norm()
+    # NVFP4's reciprocal scale moves a few weights to the next bfloat16.
+    assert (theirs - ours).norm() <= (1e-2 if any(c.after == "nvfp4" for c in report) else 1e-5) * ours.norm()
     for name, array in fl.load(out).items():
         assert np.allclose(array, weights[name], rtol=3e-7, atol=0), name
     return report
@@ -54,6 +55,12 @@ def test_transformers_runs_each_scheme(tmp_path, llama, fmt):
     assert [change.after for change in report if change.stats] == [fl.get_format(fmt).name] * 14
     assert report.kept["model.embed_tokens.weight"] == "an embedding"
     assert report.target_size == sum(path.stat().st_size for path in (tmp_path / "out").iterdir())
+
+
+def test_a_bfloat16_model_gets_the_scales_that_it_runs_with(tmp_path):
+    tiny(dtype=torch.bfloat16).save_pretrained(tmp_path / "in")
+    assert {c.after for c in check_runs(tmp_path / "in", tmp_path / "out", "int8") if c.stats} == {"int8_bf16"}
+    assert {c.after for c in fl.convert(tmp_path / "in", tmp_path / "named", "q8_0") if c.stats} == {"q8_0"}
 
 
 def test_mixed_formats_in_shards(tmp_path):
@@ -113,7 +120,7 @@ QWEN = EXPERTS | dict(moe_intermediate_size=64, shared_expert_intermediate_size=
     ],
 )
 def test_other_language_models(tmp_path, kind, settings, fmt, kept):
-    tiny(kind, **settings).save_pretrained(tmp_path / "in")
+    tiny(kind, torch.bfloat16 if fmt == "mxfp8" else torch.float32, **settings).save_pretrained(tmp_path / "in")
     report = check_runs(tmp_path / "in", tmp_path / "out", fmt)
     assert any(reason.startswith(kept) for reason in report.kept.values())
     assert kind == "gpt2" or sum(change.stats is not None for change in report) >= 8

@@ -17,6 +17,8 @@ import numpy as np
 from .families.scale_tensors import scaled_floats
 from .linear_layers import EXPERT, IN_BLOCK, ROUTER, patterns_for
 from ..cpu.bitpack import pack, unpack
+from ..formats.bfloat import bf16
+from ..formats.ieee import fp16
 from ..schemes.integer_blocks import IntBlocks
 from ..schemes.layout import Layout
 from ..schemes.lookup import SCHEMES
@@ -60,10 +62,12 @@ def group_for(scheme: Scheme) -> dict[str, Any] | None:
     return {"format": name, "weights": weights | settings, "input_activations": None, "output_activations": None}
 
 # %% ../../nbs/checkpoints/06_compressing.ipynb #45d4380c
-def fitted(name: str, layout: Layout) -> Layout | str:
-    "The nearest layout that compressed-tensors has for the matrix `name`, or the reason why there is none."
+def fitted(name: str, layout: Layout, source: Any = None) -> Layout | str:
+    "The nearest layout that compressed-tensors has for a matrix in the format `source`, or why there is none."
     scheme: Any = layout.format
     columns, size = layout.shape[-1], scheme.block_size
+    if source == bf16 and scheme.for_input(fp16) != scheme:  # its scales follow the input
+        scheme = IntBlocks(scheme.element.bits, size, not scheme.offset, bf16)
     if isinstance(size, int) and columns % size:
         if scheme in _FIXED or math.gcd(columns, size) < 16:
             return f"its rows are not whole blocks of {size}"

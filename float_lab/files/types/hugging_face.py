@@ -62,7 +62,7 @@ def _fit(array: LazyArray, layout: Layout, file: Any, name: str | None = None) -
     if file.opener not in _MODELS:
         _MODELS[file.opener] = read_json(_folder_of(file) / "config.json")
     name = name or array.name
-    return why_not_linear(name, array.ndim, _MODELS[file.opener]) or fitted(name, layout)
+    return why_not_linear(name, array.ndim, _MODELS[file.opener]) or fitted(name, layout, array.format)
 
 # %% ../../../nbs/files/types/07_hugging_face.ipynb #6a26210f
 class _Decoded(LazyArray):
