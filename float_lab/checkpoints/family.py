@@ -128,5 +128,5 @@ def assemble(arrays: Mapping[str, LazyArray], config: Mapping[str, Any]) -> dict
     found: dict[str, LazyArray] = {}
     for name, array in arrays.items():
         if found.setdefault((array := owners.get(name, array)).name, array) is not array:
-            raise ValueError(f"it holds {array.name!r} twice, once as codes and scales")
+            raise ValueError(f"it is already quantised, and holds {array.name!r} twice, once as codes and scales")
     return found
