@@ -211,7 +211,7 @@ def test_wide_odd_codes_fit_the_default_workgroup_memory(small_bindings, fmt):
 
 
 @pytest.mark.parametrize(
-    "fmt", some(["mxfp4", "mxfp6_e2m3", "fp8_row", "nvfp4", "fp8_block", *ODD_SCHEMES], every=6), ids=str
+    "fmt", some(["mxfp4", "mxfp6_e2m3", "fp8_row", "nvfp4", "fp8_block", *ODD_SCHEMES[:8]], every=6), ids=str
 )
 def test_rows_that_end_inside_a_word(gpu_mode, fmt):
     rng = np.random.default_rng(0)

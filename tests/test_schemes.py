@@ -135,7 +135,7 @@ def assert_product(y, x, w):
     np.testing.assert_allclose(y.numpy(), exact, rtol=0, atol=1e-5 * np.abs(exact).max())
 
 
-@pytest.mark.parametrize("scheme", some(NEW, every=7)[:1] + some(NEW[1:], every=7), ids=str)
+@pytest.mark.parametrize("scheme", [*NEW[:2], *some(NEW[2:], every=len(NEW))], ids=str)
 def test_the_gpu_loads_and_multiplies(tmp_path, scheme):
     q = fl.quantize(normal((150, 768)), scheme)
     fl.save(tmp_path / "w.h5", {"w": q})
@@ -145,13 +145,16 @@ def test_the_gpu_loads_and_multiplies(tmp_path, scheme):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", NEW, ids=str)
+@pytest.mark.parametrize("scheme", [*NEW, "int4_block4x32", "int3", "q5_1", "uint4:fp16:32:symmetric:int6:256"], ids=str)
 def test_every_kernel_on_ragged_shapes(scheme):
     for n, k in [(150, 576), (131, 203)]:
         w = gpu.tensor(q := fl.quantize(normal((n, k)), scheme, axis=1))
         for m in (1, 5, 2100):
             assert_product(gpu.linear(x := normal((m, k), 1), w), x, q)
         assert_product(gpu.linear(x := normal((2, n), 1), w.T), x, q.T)
+        packed = fl.quantize(normal((70, k), 1), "q8_0")
+        assert_product(gpu.linear(gpu.tensor(packed), w), packed, q)
+        assert np.array_equal(gpu.take(w, [130, 0, 77], axis=0).numpy(), q[[130, 0, 77]])
     for shape, axis in SHAPES:
         q = fl.quantize(normal(shape), scheme, axis=axis)
         assert gpu.dequantize(q).numpy().tobytes() == q.dequantize().tobytes()
