@@ -1,6 +1,5 @@
 """GGUF files in and out, against llama.cpp's own programs. `make test-slow` puts them on the PATH."""
 
-import re
 import subprocess
 from pydoc_data.topics import topics
 
@@ -55,13 +54,23 @@ def decoded_by_llama(path):
     return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(floats).tensors}
 
 
+def predictions(model):
+    """Log-probabilities as llama-perplexity saves them. It can exit before it has printed its own figures."""
+    (text := model.with_suffix(".txt")).write_text(topics["objects"][:200], "utf-8")
+    saved = model.with_suffix(".logits")
+    llama("perplexity", "-m", model, "-f", text, "-c", 64, "-b", 64, "-t", 1, "--save-all-logits", saved)
+    context, vocabulary, chunks = np.fromfile(saved, np.int32, 3, offset=8)
+    row = [("scale", "f4", (1,)), ("least", "f4", (1,)), ("codes", "u2", vocabulary + vocabulary % 2)]
+    rows = np.fromfile(saved, row, offset=20 + 4 * context * chunks)
+    found = rows["scale"].astype(float) * rows["codes"][:, :vocabulary] + rows["least"]
+    assert len(found) > 100 and np.allclose(np.exp(found).sum(-1), 1, atol=1e-3)
+    return found - np.log(np.exp(found).sum(-1, keepdims=True))
+
+
 def divergences(base, *others):
     """The mean KL divergence of each model's predictions from those of `base`."""
-    (text := base.with_suffix(".txt")).write_text(topics["objects"][:200], "utf-8")
-    options = "-f", text, "-c", 64, "-b", 64, "-t", 1, "--no-warmup", "--kl-divergence-base", base.with_suffix(".kl")
-    llama("perplexity", "-m", base, *options)
-    outputs = [llama("perplexity", "-m", other, *options, "--kl-divergence") for other in others]
-    return [float(re.search(r"Mean +KLD: +(\S+)", output)[1]) for output in outputs]
+    expected = predictions(base)
+    return [(np.exp(expected) * (expected - predictions(other))).sum(-1).mean() for other in others]
 
 
 MIXTURES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K_L Q4_K_M Q5_K_M Q6_K IQ4_NL IQ4_XS IQ3_S TQ1_0 BF16".split()  # noqa: SIM905
