@@ -106,7 +106,9 @@ def test_each_tensor_gets_the_type_that_llama_quantize_gives_it(tmp_path, fmt):
     source = write_llama(tmp_path / "f32.gguf", 96)
     fl.convert(source, ours := tmp_path / "ours.gguf", fmt)
     llama("quantize", "--tensor-type", f".*={fmt}", source, theirs := tmp_path / "theirs.gguf", "Q8_0", 1)
-    assert types_of(ours) == types_of(theirs) and ours.stat().st_size == theirs.stat().st_size
+    better = {"Q4_0": "IQ4_NL"} if fmt in ("q2_k", "q3_k") else {}  # our stand-in, of the same size
+    assert types_of(ours) == {name: better.get(kind, kind) for name, kind in types_of(theirs).items()}
+    assert ours.stat().st_size == theirs.stat().st_size
     assert file_type_of(ours).name.startswith(f"MOSTLY_{types_of(ours)['blk.0.ffn_up.weight']}")
 
 

@@ -34,7 +34,7 @@ def is_spared(name: str, shape: tuple[int, ...]) -> bool:
     return not (is_matrix and name.endswith(("weight", ".lora_a", ".lora_b"))) or bool(_SPARED_NAMES.search(name))
 
 # %% ../../../nbs/files/gguf/03_tensor_types.ipynb #fae9da2b
-_NEAREST = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "TQ1_0": "Q4_0", "TQ2_0": "Q4_0"}
+_NEAREST = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
 def _nearest(name: str) -> str:
@@ -97,6 +97,6 @@ def is_still_true(file_type: Any, tensors: Tensors) -> bool:
     if not (match := re.match(r"(?:ALL|MOSTLY)_(IQ[1-3]|Q\d_K|MXFP4|\w+)", known.get(str(file_type), ""))):
         return True
     named, layers = match[1], _layers(tensors)
-    stand_in = _nearest(named) if re.match(r"IQ[1-3]|IQ4_XS|Q\d_K|TQ", named) else None
-    agreeing = [s for s, kind in layers if kind.startswith(named) or (kind == stand_in and math.prod(s[-1:]) % 256)]
+    stand_ins = (_nearest(named), _NEAREST.get(named, "Q4_0")) if re.match(r"IQ[1-3]|IQ4_XS|Q\d_K|TQ", named) else ()
+    agreeing = [s for s, kind in layers if kind.startswith(named) or (kind in stand_ins and math.prod(s[-1:]) % 256)]
     return 3 * sum(map(math.prod, agreeing)) >= sum(math.prod(shape) for shape, _ in layers)
