@@ -49,3 +49,4 @@ from .differences.value_diff import TensorDiff as TensorDiff
 from .core.element import Element as Element
 from .schemes.layout import Layout as Layout
 from .schemes.code_books import Codebook as Codebook
+from . import models as models

@@ -51,10 +51,16 @@ def _to_integers(codes: Any, zero: Any, add_zero: bool, lowest: Any, bits: int) 
 @inlined
 def _to_entries(elements: Any, s: Any, codes: Any) -> int:
     "The code of the nearest entry of the table. Flags any that keeps a value from becoming zero."
-    kept = False
+    kept, fine = False, max(s.bits - 4, 0)
     for i in range(elements.size):
-        rank = np.int64(0)
-        for bit in range(s.bits - 1, -1, -1):
+        codes[i] = 0
+    for j in range(1, 1 << s.bits - fine):
+        threshold = s.thresholds[(j << fine) - 1]
+        for i in range(elements.size):
+            codes[i] += np.uint32(elements[i] > threshold)
+    for i in range(elements.size):
+        rank = np.int64(codes[i]) << fine
+        for bit in range(fine - 1, -1, -1):
             rank += np.int64(elements[i] > s.thresholds[rank + (1 << bit) - 1]) << bit
         codes[i] = s.order[rank]
         kept |= (elements[i] != 0) & (s.values[codes[i]] != 0)

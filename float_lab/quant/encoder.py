@@ -18,7 +18,7 @@ from ..cpu.block_decoding import decode_blocks
 from ..cpu.block_encoding import encode_blocks
 from ..cpu.block_scales import NEAR_LIMIT, scheme_fields, tensor_scale_for
 from ..cpu.decoding import decode_codes
-from ..cpu.groups import cut_fields, field_ranges, per_block
+from ..cpu.groups import cut_fields, per_block
 from ..cpu.inputs import Read, span_for
 from ..cpu.rounding import INFINITE, NONZERO_IN, NOT_A_NUMBER, OVERFLOW, Rounder, Seed
 from ..formats.ieee import fp32
@@ -243,8 +243,8 @@ class BlockEncoder(Encoder):
         "The fields to store for some blocks, the scale and offset of each, and the flags of a search."
         layout = self.layout
         if not self.how[0]:  # the compiled loop will fill them
-            names = field_ranges(layout, first, end)
-            room = {name: np.empty(end - first, unsigned_dtype(layout.fields[name][1])) for name in names}
+            kinds = {name: kind for name, (kind, per) in layout.parts.items() if per in ("block", "group")}
+            room = {name: np.empty(end - first, unsigned_dtype(kind.bits)) for name, kind in kinds.items()}
             return room, room, 0
         if self.search:
             fields, flags = self.search.fields(values, origin, first, end)

@@ -62,8 +62,8 @@ def quantize(
 def _search_for(layout: Layout, method: str | None, importance: Any, read: Read, is_fixed: bool) -> Search | None:
     fmt = layout.format
     if method is None and importance is None:
-        method = "rule" if is_fixed or not isinstance(fmt, Scheme) else fmt.method
-    elif method == "rule" and isinstance(fmt, Scheme):
+        return Search(layout) if isinstance(fmt, Scheme) and fmt.method == "search" and not is_fixed else None
+    if method == "rule" and isinstance(fmt, Scheme) and not is_fixed:
         fmt.checked_method(method)
     if choice("method", method or "search", ("rule", "search")) == "rule":
         if importance is not None:
