@@ -70,8 +70,9 @@ def roles(file: File) -> dict[str, str]:
     of_groups = {f"/{key}": value for key, value in (file.attrs | file.contents.structure()[0]).items()}
     found, naming = {}, [(key, value) for key, value in of_groups.items() if posixpath.basename(key) in _NAMING]
     for path, array in arrays.items():
-        if attrs := array.attrs:
-            found[array.identity] = _own_role(attrs)
+        if (attrs := array.attrs) or array.dims:
+            on_dims = "coordinate" if posixpath.basename(path) in array.dims else "gridded" if array.dims else None
+            found[array.identity] = _own_role(attrs) or on_dims
             naming += [(path, attrs.get(key)) for key in _NAMING]
         if array.ndim == 1 and _TIMES.fullmatch(path):
             found[array.identity] = "coordinate"

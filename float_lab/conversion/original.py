@@ -16,8 +16,10 @@ from itertools import accumulate
 import numpy as np
 
 from .coordinates import vector_kind
+from ..core.interrupts import checkpoint
 from ..core.ranges import Box, box_shape
 from ..cpu.inputs import Read, reader, widen
+from ..hdf5.raw.chunks import chunk_order
 from ..quant.metrics import ErrorStats
 from ..storage.lazy import SLAB, LazyArray, check_claims
 from ..storage.markers import equals, markers_of
@@ -40,6 +42,14 @@ class WrittenValues(LazyArray):
         )
         return values[start - self._starts[first] : stop - self._starts[first]]
 
+    def slabs(self, size: int = SLAB) -> Iterator[np.ndarray]:
+        start = 0
+        for stop in self._starts[1:]:  # each box is read once
+            if stop - start >= size or stop == self.size:
+                checkpoint()
+                values, start = self.read(start, stop), stop
+                yield from np.array_split(values, -(-values.size // size))
+
 # %% ../../nbs/conversion/03_original.ipynb #b75f033e
 @dataclass
 class Survey:
@@ -53,17 +63,23 @@ class Survey:
 
 # %% ../../nbs/conversion/03_original.ipynb #af3134ea
 class Original:
-    "A float tensor that is about to be converted. With `keep_gaps`, chunks that were never written are left out."
+    """A float tensor that is about to be converted.
+
+    With `keep_gaps`, chunks that were never written are left out. With `keep_chunks`, its values come in an order that
+    lets chunks of the same shape be written with little memory.
+    """
 
     held: list[np.ndarray] | None = None  # its slabs, while they are kept in memory
 
-    def __init__(self, array: LazyArray, keep_gaps: bool = False) -> None:
+    def __init__(self, array: LazyArray, keep_gaps: bool = False, keep_chunks: bool = False) -> None:
         self.array, self.markers, self.boxes = array, markers_of(array), array.written if keep_gaps else None
+        self.chunks = array.chunks if keep_chunks or self.boxes else None
+        self.order = chunk_order(array.shape, self.chunks) if self.boxes is None else self.boxes  # None for C order
         self.values = self.seen_in(array)
 
     def seen_in(self, array: LazyArray) -> LazyArray:
         "Those cells of `array`, which has the same shape, that the conversion handles."
-        return array if self.boxes is None else WrittenValues(array, self.boxes)
+        return array if self.order is None else WrittenValues(array, self.order)
 
     def slabs(self) -> Iterable[np.ndarray]:
         "All values, as flat arrays."

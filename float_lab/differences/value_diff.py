@@ -15,6 +15,7 @@ import numpy as np
 
 from ..core.ranges import box_shape, in_step
 from ..core.threads import map_spans
+from ..storage.cf_packing import unpacked
 from ..storage.lazy import LazyArray
 from ..storage.markers import Markers, markers_of
 
@@ -78,8 +79,8 @@ def _combined(found: TensorDiff, summaries: list[tuple[Any, ...]]) -> TensorDiff
 # %% ../../nbs/differences/02_value_diff.ipynb #92a7f354
 def _pairs(a: LazyArray, b: LazyArray) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
     "The values of two tensors side by side, each pair with the number of cells that one of its own stands for."
-    chunks = [getattr(each, "about").chunks for each in (a, b) if each.written is not None]  # noqa: B009
-    if len(chunks) < 2 or chunks[0] != chunks[1] or a.ndim != len(getattr(a, "about").shape):  # noqa: B009
+    chunks = [each.chunks for each in (a, b) if each.written is not None]
+    if len(chunks) < 2 or chunks[0] != chunks[1] or a.not_floats == "an array in each cell":
         yield from ((x, y, 1) for x, y in in_step(a.slabs(), b.slabs()))
         return
     boxes = {tuple(side.start for side in box): box for box in (*(a.written or ()), *(b.written or ()))}
@@ -94,7 +95,7 @@ def _pairs(a: LazyArray, b: LazyArray) -> Iterator[tuple[np.ndarray, np.ndarray,
 # %% ../../nbs/differences/02_value_diff.ipynb #c958c0b6
 def diff_values(name: str, a: LazyArray, b: LazyArray, cells_a: Any = None, cells_b: Any = None) -> TensorDiff:
     "Compare two tensors of one shape. For HDF5's other types, `cells_a` and `cells_b` give their values verbatim."
-    found = TensorDiff(name, a.size)
+    found, a, b = TensorDiff(name, a.size), unpacked(a), unpacked(b)
     if a.dtype.kind in "biufc" and b.dtype.kind in "biufc":
         markers, summaries = [markers_of(x) if x.dtype.kind == "f" else Markers() for x in (a, b)], []
         for x, y, times in _pairs(a, b):

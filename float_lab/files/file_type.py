@@ -90,6 +90,9 @@ class Cargo:
     changes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # converted tensors, with new attributes
     copied: Callable[[int], None] = lambda count: None  # told of values that are copied straight from `source`
     file: Any = None  # the open `File` that `source` belongs to
+    creation: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # for HDF5: settings of single datasets
+    containers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # for HDF5: variables of only attributes
+    compresses_kept: bool = False  # for HDF5: whether floats that are not converted are compressed all the same
 
     def flat_attrs(self, losses: list[str]) -> dict[str, Any]:
         "All attributes in one dict. What that cannot hold is added to `losses`."

@@ -51,6 +51,11 @@ class LazyArray(Sliceable):
 
     fill: float | None = None  # what HDF5 gives for cells that were never written, if the file sets that
     is_netcdf = False  # whether netCDF's default fill value marks missing cells
+    dims: tuple[str, ...] = ()  # the names of its axes, in a type of file that has them but is not HDF5
+    chunks: tuple[int, ...] | None = None  # the shape of its chunks, if its file has any
+    filters: Any = None  # the `Filters` that are nearest to its compression, if its file has any
+    compression: str | None = None  # the name of its compressor in HDF5
+    recoded: Mapping[str, Any] = {}  # how its `attrs` differ from those in the file; None for one that it lacks
     elsewhere: str | None = None  # where its values are, if they are in another file that may not be read
 
     def __init__(

@@ -18,6 +18,15 @@ EQUAL = ("_FillValue", "missing_value")
 BOUNDS = {"valid_min": ("down",), "valid_max": ("up",), "valid_range": ("down", "up")}
 HDF5_FILL = "_HDF5FillValue"  # also its name as an attribute, in a type of file that has no fill value
 DEFAULT_FILL, DEFAULT_NUMBER = "netCDF's default fill value", 15 * 2.0**119
+_DEFAULTS = {
+    "f4": DEFAULT_NUMBER,
+    "f8": DEFAULT_NUMBER,
+    "i1": -127,
+    "u1": 255,
+    "i2": -32767,
+    "u2": 65535,
+    "i4": 1 - 2**31,
+}
 
 # %% ../../nbs/storage/04_markers.ipynb #4d52f49d
 @dataclass(frozen=True)
@@ -66,24 +75,25 @@ def equals(values: np.ndarray, number: float) -> np.ndarray:
 
 def _like(values: np.ndarray, number: float) -> np.generic:
     "`number` in the type of `values` if that holds it, which saves widening them all."
-    with np.errstate(over="ignore"):
-        narrow = values.dtype.type(number)
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = np.float64(number).astype(values.dtype)
     return narrow if float(narrow) == number else np.float64(number)
 
 # %% ../../nbs/storage/04_markers.ipynb #5ee12f30
 def markers_of(array: LazyArray) -> Markers:
-    "The markers of a lazy array of floats."
+    "The markers of a lazy array of numbers."
     values, loose, attrs = {}, set(), array.attrs
     for name in (*EQUAL, HDF5_FILL, *BOUNDS):
         given = np.asarray(attrs.get(name, ""))
         if given.dtype.kind in "iuf" and given.size == (len(BOUNDS[name]) if name in BOUNDS else given.size or 1):
-            with np.errstate(over="ignore"):
+            with np.errstate(over="ignore", invalid="ignore"):
                 values[name] = given.astype(array.dtype).astype(np.float64)
             if not np.array_equal(values[name], given, equal_nan=True):
                 loose.add(name)
     if array.fill or (0 in Markers(values).numbers and (array.fill == 0 or array.written is not None)):
         values[HDF5_FILL] = np.array(array.fill or 0.0)
     is_netcdf = array.is_netcdf or array.fill == DEFAULT_NUMBER or "DIMENSION_LIST" in attrs
-    if is_netcdf and array.dtype.itemsize > 2 and ("_FillValue" not in values or "_FillValue" in loose):
-        values[DEFAULT_FILL] = np.array(DEFAULT_NUMBER)
+    default = _DEFAULTS.get(array.dtype.str[1:])
+    if is_netcdf and default and ("_FillValue" not in values or "_FillValue" in loose):
+        values[DEFAULT_FILL] = np.array(float(default))
     return Markers(values, frozenset(loose))

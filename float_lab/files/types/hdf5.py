@@ -6,13 +6,17 @@
 __all__ = ['HDF5', 'Hdf5Contents']
 
 # %% ../../../nbs/files/types/01_hdf5.ipynb #f7df2289
-from typing import Any
+import tempfile
+from pathlib import Path
+from typing import Any, cast
 
+import numpy as np
 from h5py import h5d, h5g, h5l
 
 from ..file_type import Cargo, FileType, Opener, Target, register
 from ...hdf5.datatypes.labels import LABEL
 from ...hdf5.datatypes.mapping import disk_nbytes
+from ...hdf5.raw.chunks import chunk_order
 from ...hdf5.read.links import is_folder
 from ...hdf5.read.reader import Hdf5Reader, is_tensor
 from ...hdf5.write.copying import Replacement, copy_file
@@ -53,26 +57,51 @@ def _read(file: OpenFile, opener: Opener) -> Hdf5Contents:
     return Hdf5Contents(file.path, opener.follow_external)
 
 # %% ../../../nbs/files/types/01_hdf5.ipynb #cee290ab
+def _copy(
+    target: Target, cargo: Cargo, source: Hdf5Reader, new: dict[Any, Replacement], options: dict[str, Any]
+) -> None:
+    # HDF5 1.10's index of chunks has an entry even for those that are unwritten, and 1.8's has not.
+    libver = "v108" if any(getattr(array, "written", None) for array in cargo.arrays.values()) else "v110", "latest"
+    with Writer(target.path, cargo.attrs, user_block=source.user_block, libver=libver, **options) as writer:
+        writer.is_foreign, writer.compresses_kept = (
+            not target.path.name.lower().endswith(HDF5.suffixes),
+            cargo.compresses_kept,
+        )
+        writer.is_labelled = bool(cargo.changes) or LABEL in source.root.attribute_names  # a mere copy gains nothing
+        copy_file(source, writer, new, target.notes, target.losses, cargo.attrs is None, cargo.copied)
+        _add_containers(writer, cargo)
+
+
+def _add_containers(writer: Writer, cargo: Cargo) -> None:
+    for name, attrs in cargo.containers.items():
+        writer.write(name, np.zeros((), np.int32), attrs)
+
+# %% ../../../nbs/files/types/01_hdf5.ipynb #04ef2d6f
 def _write(target: Target, cargo: Cargo, **filters: Any) -> None:
     options: dict[str, Any] = filters | {"overwrite": target.overwrite, "check": target.check}
-    source = cargo.source
+    source, arrays = cargo.source, cast(Any, cargo.arrays)
+    new = {name: Replacement(arrays[name], each, cargo.creation.get(name, {})) for name, each in cargo.changes.items()}
     if isinstance(source, Hdf5Reader):
-        arrays: Any = cargo.arrays
-        new = {source[name].identity: Replacement(arrays[name], changes) for name, changes in cargo.changes.items()}
-        # HDF5 1.10's index of chunks has an entry even for those that are unwritten, and 1.8's has not.
-        libver = "v108" if any(array.written for array in arrays.values()) else "v110", "latest"
-        with Writer(target.path, cargo.attrs, user_block=source.user_block, libver=libver, **options) as writer:
-            writer.is_foreign = not target.path.name.lower().endswith(HDF5.suffixes)
-            writer.is_labelled = bool(new) or LABEL in source.root.attribute_names  # a mere copy gains nothing
-            copy_file(source, writer, new, target.notes, target.losses, cargo.attrs is None, cargo.copied)
-        return
+        return _copy(target, cargo, source, {source[name].identity: each for name, each in new.items()}, options)
+    if hasattr(source, "write_skeleton"):
+        for name, array in source.items():
+            chunks = None if chunk_order(array.shape, array.chunks) else array.chunks
+            creation = {"chunks": chunks, "compressed": cargo.compresses_kept and array.nbytes > 4096}
+            new.setdefault(name, Replacement(arrays[name], {}, creation))
+        with tempfile.TemporaryDirectory() as folder:
+            source.write_skeleton(path := Path(folder, "skeleton.nc"))
+            with Hdf5Reader(path) as skeleton:
+                for name in new.keys() - skeleton.keys():
+                    raise ValueError(f"variable {name!r} has the name of a dimension that it does not lie along")
+                return _copy(target, cargo, skeleton, {skeleton[name].identity: new[name] for name in new}, options)
     target.losses += [] if source is None else source.structure()[1]
-    own = {name: without_ties(cargo.attrs_of(name)) for name in cargo.arrays}
+    own = {name: without_ties(cargo.attrs_of(name)) for name in arrays}
     moved = {f"{name}/{key}" for name in own for key in (*own[name], *cargo.changes.get(name, ()))}
     attrs = hdf5_attrs(source.attrs) if cargo.attrs is None else cargo.attrs
     with Writer(target.path, {key: attrs[key] for key in attrs if key not in moved}, **options) as writer:
-        for name, array in cargo.arrays.items():
-            writer.write(name, array, own[name])
+        for name, array in arrays.items():
+            writer.write(name, array, own[name], writer.how._replace(**cargo.creation.get(name, {})))
+        _add_containers(writer, cargo)
 
 # %% ../../../nbs/files/types/01_hdf5.ipynb #28d49088
 def _has_signature(file: OpenFile, head: bytes) -> bool:
@@ -87,7 +116,7 @@ HDF5 = register(
         _read,
         (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4"),
         _write,
-        options=("gzip", "shuffle", "checksum", "nbit"),
+        options=("compress", "gzip", "shuffle", "checksum", "nbit"),
         size_of=disk_nbytes,
         copies=lambda source: isinstance(source, Hdf5Reader),
         rank=1,

@@ -26,13 +26,13 @@ from ...schemes.scheme import Scheme
 _PREDEFINED = {(f.exponent_bits, f.mantissa_bits, f.bias): f for f in (e4m3fn, e3m2fn, e2m3fn, e2m1fn)}
 
 
-def stored_type(f: Format, netcdf: bool = False) -> FloatType:
-    "The fields of the type in which `f` is stored, in any file or in one that netCDF is to read."
+def stored_type(f: Format) -> FloatType:
+    "The fields of the type in which `f` is stored."
     wide = widening(f)
     fewest = (wide.bits + 7) // 8
     fits_half = f.mantissa_bits <= 10 and f.emax <= 15 and f.emin - f.mantissa_bits >= -24
     size = max(fewest, 5 if not f.fits_float32 else 3 if wide.bits % 8 and not fits_half else 1)
-    size = 4 if netcdf and size <= 2 else size
+
     offset = 0 if size == fewest else 8 * size - wide.bits  # HDF5 distrusts a type whose upper half is padding
     return FloatType(
         size=size,

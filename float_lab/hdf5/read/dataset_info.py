@@ -19,10 +19,11 @@ from ...core.format import Format
 from ...formats.ieee import fp16, fp32
 from ..datatypes.bit_fields import BitFields
 from ..datatypes.float_type import FloatType
-from ..datatypes.labels import labelled_format, read_label
+from ..datatypes.labels import entry, labelled_format, read_label
 from ..datatypes.mapping import format_of
 from ..datatypes.widening import Widening, widening
 from ..raw.chunks import CHUNK, ChunkGrid
+from ..raw.filters import is_installed
 from ..raw.nbit import nbit_size
 from .links import Elsewhere
 from ...schemes.layout import Layout
@@ -70,11 +71,18 @@ class Description:
         self.chunk_size = math.prod(self.chunks)
         self.pipeline = [plist.get_filter(i) for i in range(plist.get_nfilters())]  # code, flags, settings, name
 
+        for code, *_ in self.pipeline:
+            is_installed(code)
+        self.storage = entry(label, "storage", str) if "storage" in label else None  # how a standard type is to be read
+        self.label, label = label, {} if self.storage else label
         numbers: Numbers = None, None, None
         if self.shape is not None and isinstance(kind, h5t.TypeFloatID | h5t.TypeIntegerID):
             numbers = _numbers(kind, labelled_format(label) if label else None)
-        self.fill: float | None = None  # what the file says that unwritten floats read as
-        if isinstance(kind, h5t.TypeFloatID) and plist.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
+        self.fill: float | None = None  # what the file says that unwritten numbers read as
+        is_small = isinstance(kind, h5t.TypeIntegerID) and kind.get_size() <= 4  # a float holds its every value
+        if (
+            isinstance(kind, h5t.TypeFloatID) or is_small
+        ) and plist.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
             plist.get_fill_value(fill := np.zeros(()))
             self.fill = float(fill)
         cell, f, self.wide = numbers

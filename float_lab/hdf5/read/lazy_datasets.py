@@ -26,7 +26,8 @@ from ...cpu.decoding import decode_codes
 from ..datatypes.bit_fields import in_order, is_orderly
 from ..datatypes.mapping import disk_nbytes
 from ..datatypes.widening import TABLE_BITS
-from ..raw.chunks import CHUNK, OUR_FILTERS
+from ..raw.chunks import CHUNK
+from ..raw.filters import COMPRESSORS, OUR_FILTERS, Filters, filters_of
 from ..raw.verbatim import has_pointers, verbatim
 from .dataset_info import Description
 from .nodes import Node, naming_errors
@@ -106,7 +107,17 @@ class DatasetArray(Hdf5Array):
 
     def __init__(self, node: Node, name: str, about: Description, shape: tuple[int, ...], dtype: Any) -> None:
         super().__init__(node, name, shape, dtype, about.layout)
-        self.about, self.fill = about, about.fill
+        self.about, self.fill, self.chunks = about, about.fill, about.chunks or None
+
+    @property
+    def filters(self) -> Filters:  # type: ignore[override]
+        return filters_of(self.about.pipeline)
+
+    @property
+    def compression(self) -> str | None:  # type: ignore[override]
+        names = {code: name for name, code in COMPRESSORS.items()}
+        found = ((code, name) for code, _, _, name in self.about.pipeline if code in names or code not in OUR_FILTERS)
+        return next((names.get(code) or name.decode(errors="replace").split(";")[0] for code, name in found), None)
 
     @property
     @_reading
@@ -223,7 +234,7 @@ class ScaledArray(Hdf5Array):
 
     def __init__(self, node: Node, name: str, layout: Layout, members: dict[str, StoredArray]) -> None:
         super().__init__(node, name, layout.shape, np.float32, layout)
-        self.members = members
+        self.members, self.compression = members, members["codes"].compression
 
     @property
     def parts(self) -> Mapping[str, Any]:

@@ -23,6 +23,7 @@ from .dataset_info import Description, outside
 from .lazy_datasets import ExternalArray, Hdf5Array, OtherArray, ScaledArray, StoredArray
 from .links import Elsewhere, Link, is_folder, path_of, resolve, walk
 from .nodes import FILE_ERRORS, Node, Source, attribute, naming_errors
+from .standard_types import as_labelled
 from ...quant.quantized import Quantized
 from ...storage.atomic import absolute
 
@@ -169,7 +170,7 @@ def _tensor(group: Node, found: Node | Elsewhere, name: str, follow_external: bo
         if not follow_external and (place := outside(plist)):
             return ExternalArray(group, name, place.what)
         about = Description(found.low, plist)
-        return StoredArray(found, name, about) if about.cell else OtherArray(found, name, about)
+        return as_labelled(StoredArray(found, name, about)) if about.cell else OtherArray(found, name, about)
     layout, members = labelled_layout(read_label(found.low)), {}
     for part, nbytes in layout.part_nbytes.items():
         child = resolve(found, part, follow_external)

@@ -20,7 +20,8 @@ from ...core.indexing import Sliceable
 from ...core.ranges import Box, box_shape, flat_boxes
 from ...core.system import Handle, read_into
 from ...core.threads import map_spans
-from ..raw.chunks import CHUNK, OUR_FILTERS, undo_filter
+from ..raw.chunks import CHUNK
+from ..raw.filters import OUR_FILTERS, undo_filter
 from ..raw.nbit import WIDEST, nbit_unpack
 from ..raw.verbatim import box_spaces
 from .dataset_info import Description
@@ -83,7 +84,7 @@ def check_filters_installed(about: Description) -> None:
         if not h5z.filter_avail(code):
             raise ValueError(
                 f"it needs the HDF5 filter {code} {name.decode(errors='replace')!r}, which is not installed. "
-                "`import hdf5plugin` adds the common ones"
+                "The package hdf5plugin has the common ones: pip install 'float_lab[plugins]'"
             )
 
 # %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #be372f54

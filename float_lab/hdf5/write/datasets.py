@@ -6,6 +6,7 @@
 __all__ = ['Creation', 'DatasetSink', 'PackedSink']
 
 # %% ../../../nbs/hdf5/write/02_datasets.ipynb #559f28c2
+import json
 import math
 import threading
 from bisect import bisect_right
@@ -15,18 +16,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from h5py import h5d, h5g, h5o, h5p, h5s, h5t
-from h5py.h5z import FILTER_DEFLATE, FILTER_NBIT
 
 from ...core.format import Format
 from ...core.ranges import Box, box_shape, flat_boxes
 from ...core.threads import map_spans
 from ...cpu.bitpack import unpack
-from ...formats.ieee import fp16
+from ...cpu.decoding import decode_codes
+from ...formats.ieee import fp16, fp32
 from ..datatypes.bit_fields import BitFields
-from ..datatypes.labels import tensor_label, write_label
+from ..datatypes.labels import label_text, tensor_label, write_label
 from ..datatypes.mapping import stored_type
 from ..datatypes.widening import widening
-from ..raw.chunks import CHUNK, ChunkGrid, Filters, chunk_shape
+from ..raw.chunks import CHUNK, ChunkGrid, chunk_shape, chunks_in
+from ..raw.filters import Filters, apply_filters, pipeline_of, settled
 from ..raw.nbit import nbit_pack
 from ..raw.verbatim import box_spaces
 from ...schemes.layout import Layout
@@ -36,86 +38,119 @@ class Creation(NamedTuple):
     "How a dataset is made. A copy takes these over from its original."
 
     filters: Filters = Filters()
-    netcdf: bool = False  # whether its type must suit the netCDF library
+    in_floats: bool = False  # whether a format is stored as its values, in float32 or float64, as netCDF needs
     limits: tuple[int, ...] | None = None  # how far each axis may grow
     fill: float | None = None  # what cells that were never written read as
     ordered_attributes: bool = False
     datatype: Any = None  # the HDF5 type to use, such as one that is stored under a name in the file
-    chunks: tuple[int, ...] | None = None  # with `boxes`, the shape of a chunk
-    boxes: list[Box] | None = None  # the only chunks to write; their values come one box after another
+    chunks: tuple[int, ...] | None = None  # the shape of a chunk; by default our own, if any is needed
+    boxes: list[Box] | None = None  # if values come box by box, not in C order, those boxes, each of whole chunks
+    label: bytes | None = None  # for a dataset of a NumPy type
+    compressed: bool = False  # whether it gets gzip if `filters` leave that open
 
 # %% ../../../nbs/hdf5/write/02_datasets.ipynb #19c4781e
-class _ListedChunks:
+class _ListedBoxes:
     "Where each of some boxes starts, if their values lie end to end."
 
-    def __init__(self, boxes: list[Box], chunks: tuple[int, ...]) -> None:
+    def __init__(self, boxes: list[Box]) -> None:
         self.starts = [0, *accumulate(math.prod(box_shape(box)) for box in boxes)]
-        self.start_of, self.length = self.starts.__getitem__, math.prod(chunks)
+        self.start_of, self.length = self.starts.__getitem__, self.starts[1]
 
     def index_of(self, position: int) -> int:
         return bisect_right(self.starts, position) - 1
 
 # %% ../../../nbs/hdf5/write/02_datasets.ipynb #6559295e
 class _Plan:
-    "The type, chunks and filters of a new dataset, and the way from its values to the bytes on disk."
+    "The type, chunks and filters of a new dataset."
 
     def __init__(self, shape: tuple[int, ...], kind: Format | np.dtype, how: Creation) -> None:
-        kind = fp16 if how.netcdf and isinstance(kind, np.dtype) and kind == np.float16 else kind
-        if isinstance(kind, Format):
-            t = stored_type(kind, how.netcdf)
-            self.cell, self.type, self.bits = BitFields.of(t), how.datatype or t.datatype().id, kind.bits
+        self.bits, self.decoded = 8 * kind.itemsize if isinstance(kind, np.dtype) else kind.bits, _decoded(kind, how)
+        if isinstance(kind, Format) and not self.decoded:
+            t = stored_type(kind)
+            self.cell, self.type, wide = BitFields.of(t), how.datatype or t.datatype().id, widening(kind)
         else:
-            self.cell, self.bits = BitFields.of(kind), 8 * kind.itemsize
-            self.type = how.datatype or h5t.py_create(kind, logical=True)
-        wide = widening(kind) if isinstance(kind, Format) else None
-        self.wide = wide if wide and (wide.needed or self.cell.padded) else None  # None if bytes are stored as given
-        self.shape, self.size, self.filters = shape, math.prod(shape), how.filters
-        self.space, self.plist = h5s.create_simple(shape, how.limits), h5p.create(h5p.DATASET_CREATE)
-        self.plist.set_obj_track_times(False)
-        pipeline = how.filters.pipeline(self.cell.padded) if shape and self.size else ()
-        self.chunks = chunk_shape(tuple(max(length, 1) for length in shape)) if pipeline or how.limits else None
+            dtype: Any = self.decoded.value_dtype if self.decoded else kind
+            self.cell, self.type, wide = BitFields.of(dtype), how.datatype or h5t.py_create(dtype, logical=True), None
+        self.wide = wide if wide and (wide.needed or self.cell.padded) else None
+        self.shape, self.size, self.boxes = shape, math.prod(shape), how.boxes
+        chunks = how.chunks or chunk_shape(tuple(max(length, 1) for length in shape))
+        wishes = how.filters.over(Filters(compress="gzip")) if how.compressed or self.decoded else how.filters
+        self.filters = settled(wishes if shape and self.size else Filters(nbit=False), self.cell, math.prod(chunks))
+        pipeline = pipeline_of(self.filters)
+        self.chunks = chunks if pipeline or how.limits or how.chunks else ()
         self.grid: Any = ChunkGrid.of(shape, self.chunks) if self.chunks else ChunkGrid(self.size, CHUNK)
-        self.boxes, self.padding = how.boxes, np.zeros(max(self.cell.size, 8), np.uint8)
-        if how.boxes is not None and how.chunks:
-            self.chunks, self.grid = how.chunks, _ListedChunks(how.boxes, how.chunks)
+        if how.boxes:
+            self.grid = _ListedBoxes(how.boxes)
             self.size = self.grid.starts[-1]
-        self.packed, self.as_is = FILTER_NBIT in pipeline, not (self.chunks or self.wide)
-        if self.chunks:
-            self.plist.set_chunk(self.chunks)
-        for code in pipeline:
-            self.plist.set_filter(code, 0, (how.filters.gzip,) if code == FILTER_DEFLATE else ())
+        self.as_is = not (self.chunks or self.wide or self.decoded)
+        self.is_direct = bool(self.chunks) and self.filters.compress in (None, "gzip")  # we run every filter
+        self.space, self.plist = h5s.create_simple(shape, how.limits), _settings(self.chunks, pipeline, how)
+        padding = np.zeros(max(self.cell.size, 8), np.uint8)
         if how.fill is not None:
-            self.plist.set_fill_value(fill := np.array(how.fill, np.float64))
-            self.padding[:8] = fill.reshape(1).view(np.uint8)
-            h5t.convert(h5t.NATIVE_DOUBLE, self.type, 1, self.padding)
-        self.padding = self.padding[: self.cell.size]
-        if how.ordered_attributes:
-            self.plist.set_attr_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED)
+            padding[:8] = np.array([how.fill], np.float64).view(np.uint8)
+            h5t.convert(h5t.NATIVE_DOUBLE, self.type, 1, padding)
+        self.padding = padding[: self.cell.size]
 
-    def stored(self, data: np.ndarray, base: int, start: int, stop: int) -> np.ndarray:
-        "The bytes on disk for the values from `start` to `stop`. `data` begins with the value `base`."
-        cell = self.cell
-        if self.wide:
-            fields = self.wide.widen(unpack(data, self.bits, stop - start, start - base))
-            if self.packed:
-                fields = self._whole_chunk(fields, start, cell.from_bytes(self.padding))
-                return self.filters.apply(nbit_pack(fields, cell.width, fields.size), cell.size)
-            data = cell.to_bytes(fields)
-        else:
-            data = data[(start - base) * cell.size : (stop - base) * cell.size]
-        return self.filters.apply(self._whole_chunk(data, start, self.padding), cell.size) if self.chunks else data
 
-    def _whole_chunk(self, values: np.ndarray, start: int, padding: np.ndarray) -> np.ndarray:
-        "A chunk at an edge is stored whole. The rest holds the fill value, which shows if the dataset grows."
-        if values.size == self.grid.length * padding.size:
-            return values
-        whole = np.tile(padding.astype(values.dtype), self.grid.length)
-        if self.boxes and self.chunks:
-            sides = box_shape(self.boxes[self.grid.index_of(start)])
-            whole.reshape(*self.chunks, -1)[tuple(map(slice, sides))] = values.reshape(*sides, -1)
-        else:
-            whole[: values.size] = values
-        return whole
+def _decoded(kind: Format | np.dtype, how: Creation) -> Format | None:
+    "The format of the codes, if they are to be stored as their values."
+    kind = fp16 if isinstance(kind, np.dtype) and kind == np.float16 else kind
+    return kind if how.in_floats and isinstance(kind, Format) and kind != fp32 else None
+
+
+def _settings(chunks: tuple[int, ...], pipeline: list[Any], how: Creation) -> Any:
+    plist = h5p.create(h5p.DATASET_CREATE)
+    plist.set_obj_track_times(False)
+    if chunks:
+        plist.set_chunk(chunks)
+    for step in pipeline:
+        plist.set_filter(*step)
+    if how.fill is not None:
+        plist.set_fill_value(np.array(how.fill, np.float64))
+    if how.ordered_attributes:
+        plist.set_attr_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED)
+    return plist
+
+# %% ../../../nbs/hdf5/write/02_datasets.ipynb #4ce71c5e
+def _stored(plan: _Plan, data: np.ndarray, base: int, start: int, stop: int) -> list[tuple[Box, np.ndarray]]:
+    "Boxes and their bytes, for the values from `start` to `stop`. `data` begins with the value `base`."
+    cell, has_nbit = plan.cell, plan.is_direct and plan.filters.nbit
+    if plan.wide or plan.decoded:
+        codes = unpack(data, plan.bits, stop - start, start - base)
+        fields = plan.wide.widen(codes) if plan.wide else decode_codes(codes, plan.decoded)  # type: ignore[arg-type]
+        data = fields if has_nbit else cell.to_bytes(fields)
+    else:
+        data = data[(start - base) * cell.size : (stop - base) * cell.size]
+    boxes = [plan.boxes[plan.grid.index_of(start)]] if plan.boxes else list(flat_boxes(plan.shape, start, stop))
+    if not plan.is_direct:
+        ends = [*accumulate(math.prod(box_shape(box)) * cell.size for box in boxes)]
+        return list(zip(boxes, np.split(data, ends[:-1]), strict=True))
+    (box,), padding = boxes, cell.from_bytes(plan.padding) if has_nbit else plan.padding
+    cells, inside = data.reshape(*box_shape(box), -1), chunks_in(box, plan.chunks)
+
+    def filtered(chunk: Box) -> tuple[Box, np.ndarray]:
+        within = tuple(slice(side.start - at.start, side.stop - at.start) for side, at in zip(chunk, box, strict=True))
+        whole = _whole_chunk(cells[within], plan.chunks, padding)
+        whole = nbit_pack(whole, cell.width, whole.size) if has_nbit else whole
+        return chunk, apply_filters(plan.filters, whole, cell.size)
+
+    spans = map_spans(
+        lambda a, b: [*map(filtered, inside[a:b])], len(inside), _chunks_in_a_span(math.prod(plan.chunks))
+    )
+    return [each for span in spans for each in span]
+
+
+def _chunks_in_a_span(length: int) -> int:
+    return max((1 << 15) // length, 1)
+
+
+def _whole_chunk(cells: np.ndarray, chunks: tuple[int, ...], padding: np.ndarray) -> np.ndarray:
+    "A chunk at an edge is stored whole. The rest holds the fill value, which shows if the dataset grows."
+    if cells.shape[:-1] == chunks:
+        return np.ascontiguousarray(cells).reshape(-1)
+    whole = np.tile(padding.astype(cells.dtype), math.prod(chunks))
+    whole.reshape(*chunks, -1)[tuple(map(slice, cells.shape))] = cells
+    return whole
 
 # %% ../../../nbs/hdf5/write/02_datasets.ipynb #8f230530
 class DatasetSink:
@@ -126,6 +161,7 @@ class DatasetSink:
     ) -> None:
         self.check = check  # raises an error that the file has put off
         self.plan = plan = _Plan(shape, kind, how)
+        self.label = how.label
         self.low = h5d.create(file, None, plan.type, plan.space, dcpl=plan.plist)
         self.done = 0  # values in the file
         self.received = 0  # bytes
@@ -145,55 +181,56 @@ class DatasetSink:
             return
         data, base = np.concatenate([*self.waiting, data]) if self.waiting else data, self.done // 8 * 8
         if plan.as_is:
-            self._put(self.done, stop, data)
+            self._put(_stored(plan, data, base, self.done, stop))
         else:
-            first, last = grid.index_of(self.done), grid.index_of(stop - 1) + 1
-            for batch in range(first, last, 64):
-                self._write_chunks(range(batch, min(batch + 64, last)), data, base)
+            first, last, span = grid.index_of(self.done), grid.index_of(stop - 1) + 1, _chunks_in_a_span(grid.length)
+            for batch in range(first, last, 64 * span):
+                self._write_chunks(range(batch, min(batch + 64 * span, last)), span, data, base)
         left = data[(stop // 8 - base // 8) * plan.bits :]
         self.done, self.waiting = stop, [left.copy()] if left.size and stop < plan.size else []
         self.check()
 
     def finish(self, name: str) -> None:
-        "Check that every value has come."
+        "Check that every value has come, and attach the label if there is one."
         if self.done < (size := self.plan.size):
             given = self.received * 8 // self.plan.bits
             raise ValueError(f"tensor {name!r}: it was given {given:,} of the {size:,} values of its shape")
+        if f := self.plan.decoded:
+            entries = json.loads(tensor_label(Layout(self.plan.shape, f))) | {"version": 2, "storage": "ieee"}
+            self.label = label_text(**entries, nbytes=self.low.get_storage_size())
+        if self.label:
+            write_label(self.low, self.label)
 
     def close(self) -> None:
         "Let go of the dataset, which is dropped if it has no name."
         self.low.close()
 
-    def _write_chunks(self, indices: range, data: np.ndarray, base: int) -> None:
+    def _write_chunks(self, indices: range, span: int, data: np.ndarray, base: int) -> None:
         edges = [self.plan.grid.start_of(index) for index in range(indices.start, indices.stop + 1)]
-        ready: dict[int, np.ndarray] = {}
+        ready: dict[int, list[tuple[Box, np.ndarray]]] = {}
         caller, written = threading.get_ident(), 0
 
         def write_ready() -> None:
             nonlocal written
             while written in ready:
-                self._put(edges[written], edges[written + 1], ready.pop(written))
+                self._put(ready.pop(written))
                 written += 1
 
-        def work(i: int, _: int) -> None:
-            ready[i] = self.plan.stored(data, base, edges[i], edges[i + 1])
+        def work(first: int, last: int) -> None:
+            for i in range(first, last):
+                ready[i] = _stored(self.plan, data, base, edges[i], edges[i + 1])
             if threading.get_ident() == caller:
                 write_ready()
 
-        map_spans(work, len(indices), 1)
+        map_spans(work, len(indices), span)
         write_ready()
 
-    def _put(self, start: int, stop: int, data: np.ndarray) -> None:
-        "Write the stored bytes of a chunk, or of any range of contiguous data."
-        plan = self.plan
-        if plan.boxes:
-            self.low.write_direct_chunk(tuple(side.start for side in plan.boxes[plan.grid.index_of(start)]), data)
-        elif plan.chunks:
-            self.low.write_direct_chunk(tuple(map(int, np.unravel_index(start, plan.shape))), data)
-        else:
-            for box in flat_boxes(plan.shape, start, stop):
-                self.low.write(*box_spaces(self.low, box), data, mtype=plan.type)
-                data = data[math.prod(box_shape(box)) * plan.cell.size :]
+    def _put(self, pieces: list[tuple[Box, np.ndarray]]) -> None:
+        for box, data in pieces:
+            if self.plan.is_direct:
+                self.low.write_direct_chunk(tuple(side.start for side in box), data)
+            else:
+                self.low.write(*box_spaces(self.low, box), data, mtype=self.plan.type)
 
 # %% ../../../nbs/hdf5/write/02_datasets.ipynb #6a8a9427
 class PackedSink:
@@ -201,6 +238,7 @@ class PackedSink:
 
     def __init__(self, file: Any, layout: Layout, how: Creation, check: Callable[[], None]) -> None:
         if isinstance(layout.format, Format):
+            how = how._replace(label=tensor_label(layout))
             self.sinks = {"codes": DatasetSink(file, layout.shape, layout.format, how, check)}
             self.low = self.sinks["codes"].low
         else:
@@ -211,7 +249,7 @@ class PackedSink:
             }
             for part, sink in self.sinks.items():
                 h5o.link(sink.low, self.low, part.encode())
-        write_label(self.low, tensor_label(layout))
+            write_label(self.low, tensor_label(layout))
 
     def write(self, parts: Mapping[str, np.ndarray]) -> None:
         "Take the next bytes of any of the parts."

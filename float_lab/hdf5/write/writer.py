@@ -23,7 +23,7 @@ from ...cpu.rounding import Seed
 from ...formats.names import dtype_format
 from ..datatypes.labels import LABEL, label_text, write_label
 from ..datatypes.mapping import is_netcdf
-from ..raw.chunks import Filters
+from ..raw.filters import Filters
 from ..read.links import Namer
 from .datasets import Creation, DatasetSink, PackedSink
 from .new_file import new_file
@@ -34,6 +34,7 @@ from ...schemes.lookup import get_format
 from ...storage.flat import memory_slabs
 from ...storage.lazy import LazyArray
 from ...storage.metadata import attrs_to_text, is_plain
+from ...storage.sliced import SlicedArray
 
 # %% ../../../nbs/hdf5/write/04_writer.ipynb #32c508de
 class GroupWriter:
@@ -128,6 +129,8 @@ def storable(value: Any) -> np.ndarray | Quantized | LazyArray:
         return value
     if hasattr(value, "quantized"):  # a packed tensor on the GPU
         return value.quantized()
+    if hasattr(value, "__dask_graph__") and value.__dask_graph__() and value.dtype.kind in "biufc":
+        return SlicedArray(value, tuple(map(max, value.chunks)))
     array = as_array(value)
     if array.dtype.type.__module__ != "ml_dtypes":
         return array
@@ -199,15 +202,16 @@ def write_tensor(
     value: Any,  # a `Quantized`, an array (ml_dtypes and torch included) or a lazy array
     overwrite: bool = False,
     gzip: int | None = None,  # a level from 1 to 9
-    shuffle: bool = False,
+    shuffle: bool | None = None,
     checksum: bool = False,
-    nbit: bool = True,  # False keeps the padding bits of a type
+    nbit: bool | None = None,
+    compress: str | None = None,  # these five are as for `save`
 ) -> None:
     "Write one tensor into an h5py group or file. If that fails, the group is as it was."
     if not isinstance(group, h5py.Group):
         raise TypeError(f"expected an h5py group or file, not {type(group).__name__}")
     start = group["/"] if str(name).startswith("/") else group
-    how = Creation(Filters(gzip, shuffle, checksum, nbit), bool(group) and is_netcdf(group.file.filename))
+    how = Creation(Filters(gzip, shuffle, checksum, nbit, compress), bool(group) and is_netcdf(group.file.filename))
     GroupWriter(start, how, overwrite)[name] = value
 
 # %% ../../../nbs/hdf5/write/04_writer.ipynb #b48ddde0
@@ -216,6 +220,7 @@ class Writer(GroupWriter):
 
     is_labelled = True  # whether the file gets the attribute that gives its layout version
     is_foreign = False  # whether it is a copy in another program's format, such as `.nwb`
+    compresses_kept = False  # whether a copy also compresses the floats that it keeps, where they are not yet
 
     def __init__(
         self,
@@ -223,14 +228,15 @@ class Writer(GroupWriter):
         attrs: Mapping[str, Any] | None = None,  # strings, numbers or arrays
         overwrite: bool = False,
         gzip: int | None = None,  # a level from 1 to 9
-        shuffle: bool = False,  # group bytes by significance before gzip
+        shuffle: bool | None = None,  # group bytes by significance; by default before gzip and zstd
         checksum: bool = False,  # let every reader detect damaged data
-        nbit: bool = True,  # False keeps the padding bits of a type
+        nbit: bool | None = None,  # leave out the padding bits of a type; by default unless it is compressed
         user_block: bytes = b"",  # bytes at the start of the file that HDF5 ignores, padded to a power of two from 512
         libver: tuple[str, str] = ("v110", "v110"),  # as in h5py: the oldest and newest structures to use
         check: Callable[[Path], None] | None = None,  # called on the finished file; if it raises, nothing is saved
+        compress: str | None = None,  # "gzip", "szip", "zstd" or "none"
     ) -> None:
-        how = Creation(Filters(gzip, shuffle, checksum, nbit), is_netcdf(path))
+        how = Creation(Filters(gzip, shuffle, checksum, nbit, compress), is_netcdf(path))
         with ExitStack() as stack, holding_interrupts():
             self.file, self.disk = stack.enter_context(new_file(path, overwrite, user_block, libver, check))
             super().__init__(self.file, how, folder=os.path.dirname(os.path.realpath(self.disk.name)))
