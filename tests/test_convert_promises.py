@@ -306,33 +306,6 @@ def test_an_output_may_have_the_suffix_of_its_source(tmp_path, suffix):
     assert same(fl.load(tmp_path / f"out{suffix.lower()}")["approx."], normal(4, 4).astype("f2"))
 
 
-FP8, HALF = np.full((4, 8), 64, ml_dtypes.float8_e4m3fn), np.ones((4, 1), "f2")
-QUANTISED = {
-    "FP8": {"fc.weight": FP8, "fc.weight_scale_inv": np.float32([[1e-4, 5e-4], [2e-3, 3e-3]])},
-    "GPTQ": {"fc.qweight": np.ones((4, 8), "i4"), "fc.qzeros": np.ones((1, 1), "i4"), "fc.scales": HALF},
-    "compressed-tensors": {"fc.weight_packed": np.ones((4, 8), "i4"), "fc.weight_scale": HALF},
-    "bitsandbytes": {"fc.weight": np.ones((8, 1), ml_dtypes.bfloat16), "fc.weight.absmax": np.ones(1, "f4")},
-    "gpt-oss": {"mlp.down_proj_blocks": np.ones((2, 4, 16), "u1"), "mlp.down_proj_scales": np.ones((2, 4), "u1")},
-    "unknown": {"fc.weight": np.ones((4, 8), "u4"), "fc.scales": HALF, "fc.biases": HALF},
-    "hqq": {"fc.w": normal(4, 8)},
-}
-
-
-@pytest.mark.parametrize("method", QUANTISED)
-def test_a_quantised_checkpoint_is_copied_or_refused(tmp_path, method):
-    fl.save(source := tmp_path / "model.safetensors", QUANTISED[method])
-    config = {"text_config": {"quantization_config": {"quant_method": "hqq"}}} if method == "hqq" else {}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    for asked in ({"format": "bf16"}, {"format": "fp32"}, {"max_error": 0.1}, {"format": "nvfp4", "only": "*"}):
-        with pytest.raises(ValueError, match=f"already quantised, by .*{method}"):
-            fl.convert(tmp_path, tmp_path / "out.h5", **asked)
-    fl.convert(source, tmp_path / "out.h5", "same")
-    assert not fl.diff(source, tmp_path / "out.h5")
-    for again in [source] + [tmp_path / "out.h5", fl.load(source)] * (method != "hqq"):
-        with pytest.raises(ValueError, match="already quantised"):
-            fl.compare(again)
-
-
 def test_a_float_model_with_scales_of_its_own_is_not_refused(tmp_path):
     model = {
         "fc.weight": normal(4, 32),

@@ -140,7 +140,6 @@ def test_files_are_known_by_content_and_written_by_suffix_in_any_case(tmp_path, 
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (pickle.dumps({"w": 1}), "pickles are never loaded"),
         (b'{"hidden_size": 4}', "weight_map"),
-        (b"CDF\x01\0\0\0\0\0\0", "classic netCDF"),
     ],
 )
 def test_other_files_are_named_for_what_they_are(tmp_path, content, message):

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from .bound_costs import compare_bounds
 from .converted import Rounding
 from .plan import Planner
 from .prequantized import refuse_prequantized
@@ -188,11 +189,26 @@ def compare(
     seed: Seed = None,  # for stochastic rounding
     axis: int | None = None,  # the axis that blocks run along, except in a mapping's vectors; reads tensors whole
     only: Any = None,  # for a file: patterns for the tensors to measure, as in `convert`
-) -> Comparison:
-    "The size and error of `x` in each format. For a file, these are what `convert` would give."
+    *,
+    abs_error: Any = None,  # in place of formats: a list of bounds on each value's error, each as for `convert`
+    rel_error: Any = None,  # the same, as fractions of each value
+    **options: Any,  # with bounds, for `convert`: compress, rechunk, keep
+) -> Any:
+    """The size and error of `x` in each format, as a `Comparison`, or under each bound, as a `BoundComparison`.
+
+    For a file, these are what `convert` would give.
+    """
     if isinstance(x, str | os.PathLike):
         with File(x) as file:
-            return compare(file, formats, rounding, saturate, seed, axis, only)
+            return compare(
+                file, formats, rounding, saturate, seed, axis, only, abs_error=abs_error, rel_error=rel_error, **options
+            )
+    if abs_error is not None or rel_error is not None:
+        return compare_bounds(
+            x, abs_error, rel_error, format=formats, rounding=rounding, saturate=saturate, only=only, **options
+        )
+    for name in options:
+        raise TypeError(f"{name} is an option for comparing bounds: give abs_error or rel_error")
     several = isinstance(formats, Iterable) and not isinstance(formats, str)
     rows = [Row(get_format(f)) for f in (USUAL if formats is None else formats if several else [formats])]
     how = Rounding.of(rounding, saturate, seed)

@@ -7,15 +7,17 @@ __all__ = ['convert']
 
 # %% ../../nbs/conversion/12_convert.ipynb #7c1ce602
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .bound_plan import plan_bounds
 from .bounded import CONTAINER, Bounded, container_attrs
-from .converted import Rounding
+from .converted import Converted, Rounding
 from .plan import Planner, Step
 from .prequantized import refuse_prequantized
 from .report import Change, Conversion
@@ -28,7 +30,6 @@ from ..display.text import Tick, progress_bar
 from ..files.file_type import Cargo, FileType, Target
 from ..files.opening import File
 from ..files.saving import check_new, checked_options, type_to_write, write_file
-from ..formats.names import dtype_name
 from ..hdf5.datatypes.mapping import is_netcdf
 from ..hdf5.raw.filters import Filters
 from ..quant.encoder import Parts
@@ -121,12 +122,21 @@ def _cargo(file: File, planner: Planner, steps: Mapping[Any, Step], tick: Tick) 
     return cargo
 
 # %% ../../nbs/conversion/12_convert.ipynb #fe5a4cd2
+class _Stored(NamedTuple):
+    "What the written file says of a tensor."
+
+    stored_as: str
+    format: Format | Scheme | None
+    disk_nbytes: int = 0
+    compression: str | None = None
+
+
 class _Check:
     "Reads each finished file back, before it is committed."
 
     def __init__(self, planner: Planner, steps: Mapping[Any, Step], max_error: float | None, tick: Tick) -> None:
         self.planner, self.steps, self.max_error, self.tick = planner, steps, max_error, tick
-        self.seen: dict[Any, tuple[int, str | None]] = {}  # for each tensor so far, its bytes and its compression
+        self.seen: dict[Any, _Stored] = {}  # for each tensor so far
 
     def __call__(self, path: Path) -> None:
         arrays = self.planner.arrays
@@ -139,10 +149,8 @@ class _Check:
                 original = arrays[name] if name in arrays else next(iter(arrays.values()))  # .npy stores no name
                 if original.identity in self.seen and self.planner.is_copy:
                     continue
-                self.seen[original.identity], step = (
-                    (stored.disk_nbytes, stored.compression),
-                    self.steps[original.identity],
-                )
+                self.seen[original.identity] = _Stored(*(getattr(stored, field) for field in _Stored._fields))
+                step = self.steps[original.identity]
                 if not isinstance(step, str) and step.is_checked:
                     step.stats = verify(step, stored, self.max_error)
                     self.tick(step.size)
@@ -152,31 +160,38 @@ def _is_onto_itself(file: File, target: Target) -> bool:
     return target.path.exists() and target.path.samefile(file.opener.files[0].path)
 
 # %% ../../nbs/conversion/12_convert.ipynb #d9f41e81
-def _change(array: LazyArray, step: Step, planner: Planner, nbytes: int = 0, compression: str | None = None) -> Change:
-    before = array.name, array.shape, array.stored_as
-    more = {"compression": compression, "stored_before": array.stored_nbytes}
-    if not isinstance(step, str):
-        bound = str(step.field.bound) if isinstance(step, Bounded) else None
-        return Change(*before, step.stored_as, array.disk_nbytes, nbytes, step.format, step.stats, None, bound, **more)
-    kept = array.format if planner.holds(array) else None
-    after = array.stored_as if planner.is_copy else str(kept or dtype_name(array.dtype))
-    return Change(*before, after, array.disk_nbytes, nbytes, kept, None, step, **more)
+def _change(array: LazyArray, step: Step, stored: _Stored | None) -> Change:
+    after, fmt, nbytes, compression = stored or _Stored(array.stored_as, array.format)
+    known = Change(array.name, array.shape, array.stored_as, after, array.disk_nbytes, nbytes, fmt, None, None)
+    known = replace(known, compression=compression, stored_before=array.stored_nbytes)
+    if isinstance(step, str):
+        is_same = (fmt and fmt == array.format) or array.stored_as == f"packed {after}"
+        return replace(known, after=array.stored_as if is_same else after, kept=step)
+    bound = str(step.field.bound) if isinstance(step, Bounded) else None
+    return replace(known, after=step.stored_as, format=step.format, stats=step.stats, bound=bound)
+
+
+def _substitutes(changes: Iterable[tuple[Change, Step]]) -> Iterator[str]:
+    "A line for each format that had to take the place of another."
+    groups = defaultdict(list)
+    for change, step in changes:
+        wanted = change.before if isinstance(step, str) else str(getattr(step, "asked", change.after))
+        if wanted != change.after and not (isinstance(step, Converted) and step.asked == step.format):
+            groups[change.after, wanted].append(change.name)
+    for (after, wanted), names in groups.items():
+        if len(names) == 1:
+            yield f"{names[0]} is {after}, as the output cannot hold it in {wanted}"
+        else:
+            listed = ", ".join(names[:3]) + ", …" * (len(names) > 3)
+            yield f"{len(names):,} tensors are {after}, as the output cannot hold them in {wanted}: {listed}"
 
 
 def _notes(change: Change, step: Step) -> Iterator[str]:
-    "What the user would not expect from the line about a tensor."
+    "What else the user would not expect from the line about a tensor."
     if isinstance(step, Bounded):
         yield from step.notes()
-        return
-    if isinstance(step, str):
-        yield from [f"{change.name} is {change.after}, as the output has no {change.before}"] * (
-            change.before != change.after
-        )
-        return
-    if step.asked != step.format:
-        yield f"{change.name} is {change.after}, as the output cannot hold it in {step.asked}"
-    for key, value in step.changes.items():
-        old = step.original.array.attrs.get(key)
+    for key, value in step.changes.items() if isinstance(step, Converted) else ():
+        old = step.original.array.attrs.get(key)  # type: ignore[union-attr]
         if value is None:
             yield f"{change.name} has no {key} any more, as that would be false"
         elif key != "actual_range" and not (old is not None and np.allclose(value, old, 2**-20, 0, equal_nan=True)):
@@ -264,12 +279,13 @@ def _report(
     where: Target,
     planner: Planner,
     steps: Mapping[Any, Step],
-    seen: Mapping[Any, tuple[int, str | None]],
+    seen: Mapping[Any, _Stored],
 ) -> Conversion:
     changes, notes = {}, where.notes
     for name, array in (planner.distinct if planner.is_copy else planner.arrays).items():
-        changes[name] = _change(array, steps[array.identity], planner, *seen.get(array.identity, ()))
+        changes[name] = _change(array, steps[array.identity], seen.get(array.identity))
         notes += _notes(changes[name], steps[array.identity])
+    notes += _substitutes((change, steps[planner.arrays[name].identity]) for name, change in changes.items())
     is_newer = planner.is_copy and file.contents.file.id.get_create_plist().get_version()[0] >= 3
     is_hdf5 = planner.output.name == "HDF5"
     return Conversion(

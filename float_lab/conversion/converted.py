@@ -6,7 +6,6 @@
 __all__ = ['Rounding', 'precision_claims', 'changed_attributes', 'Converted']
 
 # %% ../../nbs/conversion/05_converted.ipynb #f7e4872c
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -25,6 +24,7 @@ from ..core.interrupts import checkpoint
 from ..cpu.block_decoding import decode_range
 from ..cpu.inputs import Read
 from ..cpu.rounding import ROUNDINGS, Seed, fixed_seed
+from ..quant.dask_and_xarray import PRECISION_CLAIM
 from ..quant.encoder import Parts
 from ..quant.first_pass import Extremes, needs_extremes
 from ..quant.metrics import ErrorStats
@@ -49,12 +49,9 @@ class Rounding:
         return cls(rounding, saturate, fixed_seed(seed) if rounding == "stochastic" else None)
 
 # %% ../../nbs/conversion/05_converted.ipynb #6602513c
-_PRECISION_CLAIM = re.compile(r"_Quantize\w+|quantization(_\w+)?|least_significant_digit|number_of_significant_\w+")
-
-
 def precision_claims(attrs: dict[str, Any]) -> list[str]:
     "The names of the attributes that say how precise the values are."
-    return [name for name in attrs if _PRECISION_CLAIM.fullmatch(str(name))]
+    return [name for name in attrs if PRECISION_CLAIM.fullmatch(str(name))]
 
 
 def changed_attributes(tensor: "Converted") -> dict[str, np.ndarray | None]:

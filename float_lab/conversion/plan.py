@@ -27,7 +27,7 @@ from ..fields.bounds import Bound
 from ..files.file_type import FileType
 from ..files.opening import File
 from ..formats.ieee import fp32
-from ..formats.names import dtype_format
+from ..formats.names import dtype_format, dtype_name
 from ..quant.quantizing import layout_for
 from ..schemes.layout import Layout
 from ..schemes.scheme import Scheme
@@ -195,7 +195,9 @@ class Planner:
         asked, original = layout_for(array.shape, array.dtype, fmt), self.original(array, fmt)
         if isinstance(layout := self.output.fit(array, asked, self.file), str):
             return layout
-        if layout.format == (array.format or dtype_format(array.dtype)):
+        if layout.format == (
+            array.format or (array.stored_as == dtype_name(array.dtype) and dtype_format(array.dtype))
+        ):
             return "already in that format"
         if self.output.refusal(stored_type_for(layout.format), array.size):
             return "would end inside a byte"

@@ -78,7 +78,13 @@ def is_accurate(tensor: Converted, max_error: float) -> bool:
 def too_coarse(values: np.ndarray, layout: Layout, how: Rounding, max_error: float) -> np.ndarray:
     "For each row of `values`, which is one tensor, whether its error in `layout` is certain to be over the bound."
     unknown, back = np.zeros(len(values), bool), np.empty(values.shape, layout.value_dtype)
-    if how.seed is not None or needs_extremes(layout) or layout.axis is not None:
+    if (
+        how.seed is not None
+        or needs_extremes(layout)
+        or layout.axis is not None
+        or layout.height > 1
+        or layout.run_of_blocks > 1
+    ):
         return unknown
     stack = Layout((len(values) * layout.rows, layout.row_length), layout.format)
     try:

@@ -35,9 +35,8 @@ def type_to_write(path: Path, source: File | None = None) -> FileType:
     if kind is None or kind.write is None:
         cause = f"{kind.name} files are only read" if kind else "its suffix names no type of file"
         usual = ", ".join(sorted(suffix for kind in file_types() if kind.write for suffix in kind.suffixes))
-        raise ValueError(
-            f"cannot write {path}: {cause}; end it in one of {usual}, or give a source with a config.json for a Hugging Face folder"
-        )
+        folder = "a Hugging Face folder needs a source with a config.json"
+        raise ValueError(f"cannot write {path}: {cause}; end it in one of {usual} ({folder})")
     return kind
 
 # %% ../../nbs/files/05_saving.ipynb #d00c183b

@@ -6,19 +6,24 @@
 __all__ = ['encode', 'decode', 'round_to']
 
 # %% ../../nbs/quant/08_cast.ipynb #ec9e53a6
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ..core.arguments import choice
 from ..core.arrays import flat_range, real_array
 from ..core.format import Format
 from ..core.threads import map_spans
 from ..cpu.decoding import decode_codes
 from ..cpu.inputs import span_for
-from ..cpu.rounding import Seed
+from ..cpu.rounding import ROUNDINGS, Seed, fixed_seed
+from .dask_and_xarray import round_dask, round_xarray
 from .given_parts import as_codes
 from .quantized import plain_format
-from .quantizing import cast_encoder
+from .quantizing import cast_encoder, layout_for
+from ..schemes.layout import Layout
+from ..schemes.lookup import get_format
 
 # %% ../../nbs/quant/08_cast.ipynb #0a9d5950
 def encode(
@@ -53,23 +58,26 @@ def decode(
 
 # %% ../../nbs/quant/08_cast.ipynb #4b514070
 def round_to(
-    x: Any,  # real numbers: an array of any type, order and strides, a list or a torch tensor
+    x: Any,  # real numbers: an array of any type, order and strides, a list, a torch tensor, or Dask's or xarray's
     fmt: Any,  # a format or a scaled scheme, or its name
     rounding: str | None = None,  # as for `quantize`
     saturate: bool = False,  # give the largest finite value for overflow and infinity
     seed: Seed = None,  # for stochastic rounding: a number, or a NumPy `Generator`, which advances
     axis: int | None = None,  # for a scheme, the axis that blocks lie along
-) -> np.ndarray:
+) -> Any:
     """The value of the format that each value rounds to: float64 for float64 input, otherwise as `decode` gives it.
 
-    In a scheme, a block with a NaN or an infinity becomes NaN.
+    In a scheme, a block with a NaN or an infinity becomes NaN. A Dask array, a DataArray or a Dataset comes back as
+    one, and stays lazy. Anything else gives a NumPy array.
     """
+    if hasattr(x, "__dask_graph__"):  # xarray's types have this too, whatever they hold
+        return _round_lazily(x, fmt, rounding, saturate, seed, axis)
     x = real_array(x)
     encoder, read = cast_encoder(x, fmt, rounding, saturate, seed, axis)
     layout, f = encoder.layout, encoder.layout.format
     if isinstance(f, Format) and _walk_transposed(x, f, encoder.rounder.rounding):
         return round_to(x.T, f, rounding, saturate).T
-    out = np.empty(x.size, np.float64 if x.dtype.kind == "f" and x.itemsize >= 8 else layout.value_dtype)
+    out = np.empty(x.size, _result_type(x.dtype, layout))
 
     def work(start: int, stop: int) -> None:
         if out.dtype == layout.value_dtype:
@@ -81,6 +89,23 @@ def round_to(
 
     map_spans(work, x.size, span_for(x.size, read))
     return layout.shaped(out)
+
+
+def _result_type(given: np.dtype, layout: Layout) -> np.dtype:
+    return np.dtype(np.float64) if given.kind == "f" and given.itemsize >= 8 else layout.value_dtype
+
+# %% ../../nbs/quant/08_cast.ipynb #b5ac3b0e
+def _round_lazily(x: Any, fmt: Any, rounding: str | None, saturate: bool, seed: Seed, axis: int | None) -> Any:
+    rounding = rounding and choice("rounding", rounding, ROUNDINGS)
+    how = {"rounding": rounding, "saturate": saturate, "seed": fixed_seed(seed) if rounding == "stochastic" else None}
+    cast = partial(round_to, fmt=get_format(fmt), axis=axis, **how)  # type: ignore[arg-type]
+    if hasattr(x, "dims"):
+        return round_xarray(x, cast)
+    real_array(np.empty(0, x.dtype))
+    if np.isnan(x.shape).any():
+        raise ValueError("the Dask array's shape is not known: call its compute_chunk_sizes() first")
+    layout = layout_for(x.shape, x.dtype, fmt, axis)
+    return round_dask(x, layout, how, cast, _result_type(x.dtype, layout))
 
 # %% ../../nbs/quant/08_cast.ipynb #20caeef6
 def _walk_transposed(x: np.ndarray, f: Format, rounding: str) -> bool:

@@ -161,7 +161,8 @@ def plot_rounding(
     ax: Axes | None = None,
 ) -> Axes:
     "The result of rounding against its input. Several modes get a panel each, in `ax.child_axes`."
-    f = element_format(get_format(fmt))
+    if not isinstance(f := element_format(get_format(fmt)), Format):
+        raise TypeError(f"the elements of {fmt} are a table, which is rounded only to nearest: try plot_values")
     modes = [choice("rounding", mode, ROUNDINGS) for mode in ([roundings] if isinstance(roundings, str) else roundings)]
     third = float(decode(min(3, f.max_code), f))
     low, high = (max(-third, f.min), third) if within is None else within

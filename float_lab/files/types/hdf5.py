@@ -14,6 +14,7 @@ import numpy as np
 from h5py import h5d, h5g, h5l
 
 from ..file_type import Cargo, FileType, Opener, Target, register
+from ..gguf.opaque import as_stored, with_opaque
 from ...hdf5.datatypes.labels import LABEL
 from ...hdf5.datatypes.mapping import disk_nbytes
 from ...hdf5.raw.chunks import chunk_order
@@ -53,8 +54,8 @@ class Hdf5Contents(Hdf5Reader):
         return found
 
 # %% ../../../nbs/files/types/01_hdf5.ipynb #174975dc
-def _read(file: OpenFile, opener: Opener) -> Hdf5Contents:
-    return Hdf5Contents(file.path, opener.follow_external)
+def _read(file: OpenFile, opener: Opener) -> Any:
+    return with_opaque(Hdf5Contents(file.path, opener.follow_external))
 
 # %% ../../../nbs/files/types/01_hdf5.ipynb #cee290ab
 def _copy(
@@ -99,8 +100,8 @@ def _write(target: Target, cargo: Cargo, **filters: Any) -> None:
     moved = {f"{name}/{key}" for name in own for key in (*own[name], *cargo.changes.get(name, ()))}
     attrs = hdf5_attrs(source.attrs) if cargo.attrs is None else cargo.attrs
     with Writer(target.path, {key: attrs[key] for key in attrs if key not in moved}, **options) as writer:
-        for name, array in arrays.items():
-            writer.write(name, array, own[name], writer.how._replace(**cargo.creation.get(name, {})))
+        for name in arrays:
+            writer.write(name, *as_stored(cargo, name, own[name]), writer.how._replace(**cargo.creation.get(name, {})))
         _add_containers(writer, cargo)
 
 # %% ../../../nbs/files/types/01_hdf5.ipynb #28d49088

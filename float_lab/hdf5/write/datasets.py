@@ -6,7 +6,6 @@
 __all__ = ['Creation', 'DatasetSink', 'PackedSink']
 
 # %% ../../../nbs/hdf5/write/02_datasets.ipynb #559f28c2
-import json
 import math
 import threading
 from bisect import bisect_right
@@ -24,7 +23,7 @@ from ...cpu.bitpack import unpack
 from ...cpu.decoding import decode_codes
 from ...formats.ieee import fp16, fp32
 from ..datatypes.bit_fields import BitFields
-from ..datatypes.labels import label_text, tensor_label, write_label
+from ..datatypes.labels import tensor_label, write_label
 from ..datatypes.mapping import stored_type
 from ..datatypes.widening import widening
 from ..raw.chunks import CHUNK, ChunkGrid, chunk_shape, chunks_in
@@ -196,8 +195,7 @@ class DatasetSink:
             given = self.received * 8 // self.plan.bits
             raise ValueError(f"tensor {name!r}: it was given {given:,} of the {size:,} values of its shape")
         if f := self.plan.decoded:
-            entries = json.loads(tensor_label(Layout(self.plan.shape, f))) | {"version": 2, "storage": "ieee"}
-            self.label = label_text(**entries, nbytes=self.low.get_storage_size())
+            self.label = tensor_label(Layout(self.plan.shape, f), storage="ieee", nbytes=self.low.get_storage_size())
         if self.label:
             write_label(self.low, self.label)
 
