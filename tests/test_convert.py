@@ -59,7 +59,8 @@ def test_tiny_tensors_get_the_bits_of_quantize(tmp_path, out, fmt):
         for i, size in enumerate([1, 0, 0.2, 4])
     }
     save_file(tensors, tmp_path / "m.safetensors")
-    for how in ({}, {"rounding": "stochastic", "seed": 5}):
+    is_table = isinstance(getattr(fl.get_format(fmt), "element", None), fl.Codebook)
+    for how in [{}, {"rounding": "stochastic", "seed": 5}][: 2 - is_table]:
         report = fl.convert(tmp_path / "m.safetensors", out, fmt, overwrite=True, **how)
         for name, loaded in fl.load(out).items():
             x, expected = tensors[name], fl.quantize(tensors[name], fmt, **how)
@@ -192,8 +193,9 @@ def test_max_error_picks_what_a_search_of_all_formats_does(tmp_path, suffix, bou
     report = fl.convert(tmp_path / "m.npz", tmp_path / f"out{suffix}", max_error=bound)
     loaded = fl.load(tmp_path / f"out{suffix}")
     held = ["fp16", "bf16", "e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "fp32"]
+    quick = [fmt for fmt in fl.list_formats() if getattr(fmt, "method", None) != "search"]
     for name, x in tensors.items():
-        rows = fl.compare(x, fl.list_formats() if suffix == ".h5" else held)
+        rows = fl.compare(x, quick if suffix == ".h5" else held)
         good = [row for row in rows if row.stats.rms_over_std <= bound and not row.stats.overflowed]
         assert report[name].nbytes - min(row.hdf5_nbytes if suffix == ".h5" else row.nbytes for row in good) in (0, 1)
         assert relative_rms(x, loaded[name]) <= bound

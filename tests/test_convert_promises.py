@@ -243,7 +243,7 @@ def test_what_a_flat_file_cannot_hold_is_named(tmp_path):
     report = fl.convert(tmp_path / "in.h5", tmp_path / "out.npz", "same")
     for words in ("user block", "named type type", "link soft", "empty group empty", "attribute w/self"):
         assert any(words in loss for loss in report.losses)
-    assert report.notes == ["packed is fp32, as the output has no mxfp4"]
+    assert report.notes == ["packed is fp32, as the output cannot hold it in mxfp4"]
 
 
 def test_other_files_are_still_found_from_another_folder(tmp_path):

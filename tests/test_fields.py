@@ -33,7 +33,7 @@ FIELDS = {
     "ostia_monthly.nc": ("surface_temperature", 0.05),
     "orca2_votemper.nc": ("votemper", 0.01),
 }
-pytestmark = pytest.mark.filterwarnings("ignore:WARNING", "ignore:invalid value encountered in cast")
+pytestmark = pytest.mark.filterwarnings("ignore:WARNING", "ignore:The .phony_dims", "ignore:invalid value encountered in cast")
 
 
 def smooth(*shape, dtype="f4", seed=0):
@@ -301,7 +301,7 @@ def test_bit_rounding_is_recorded_as_cf_says_and_equals_netcdfs(tmp_path):
     values = np.random.default_rng(0).gamma(0.3, 4, (50, 60)).astype("f4")
     fl.convert(write(tmp_path / "in.nc", values), tmp_path / "out.nc", rel_error=0.001)
     with netCDF4.Dataset(tmp_path / "out.nc") as file:
-        bits, container = int(file["t"].quantization_nsb), file[file["t"].quantization]
+        bits, container = int(file["t"].quantization_nsb), file[file["t"].getncattr("quantization")]
         assert container.algorithm == "bitround" and container.implementation.startswith("float_lab version")
     theirs = read(write(tmp_path / "theirs.nc", values, significant_digits=bits, quantize_mode="BitRound"))
     assert bits == 9 and (read(tmp_path / "out.nc") != theirs).mean() < 0.001  # they differ on ties
@@ -361,7 +361,8 @@ def test_a_format_in_netcdf_is_plain_floats_and_loads_as_itself(tmp_path, fmt):
         assert file["t"].dtype in ("f4", "f8") and np.array_equal(file["t"][:], packed.dequantize())
     for name in ("b.nc", "c.h5"):
         loaded = fl.load(tmp_path / name)["t"]
-        assert (fl.Quantized.from_array(loaded) if fmt == "fp16" else loaded) == packed
+        loaded = fl.Quantized.from_array(loaded) if fmt == "fp16" else loaded
+        assert loaded.format == packed.format and np.array_equal(loaded.codes, packed.codes)
 
 
 def test_a_netcdf_file_of_layout_version_1_still_opens(tmp_path):

@@ -231,7 +231,7 @@ def test_gguf_decodes_as_the_gguf_package_does(tmp_path, kind):
     path = write_gguf(tmp_path / "m.gguf", {"odd": normal(3, dtype=np.float16), "w": (blocks, Q[kind])})
     w = fl.load(path)["w"]
     assert same(w, expected)
-    if kind in ("BF16", "Q4_0", "Q4_1", "Q8_0", "MXFP4"):
+    if kind != "NVFP4":
         assert w.format == fl.get_format(kind) and w.nbytes == blocks.nbytes
     else:
         assert type(w) is np.ndarray
@@ -297,12 +297,12 @@ def test_a_gguf_key_stands_once(tmp_path):
 
 
 def test_only_other_gguf_types_need_the_package(tmp_path, monkeypatch):
-    for kind in (Q.Q8_0, Q.Q5_0):
-        write_gguf(tmp_path / f"{kind.name}.gguf", {"w": (gguf.quantize(normal(32), kind), kind)})
+    for kind in (Q.Q8_0, Q.TQ2_0):
+        write_gguf(tmp_path / f"{kind.name}.gguf", {"w": (gguf.quantize(normal(256), kind), kind)})
     monkeypatch.setitem(sys.modules, "gguf", None)
-    assert fl.load(tmp_path / "Q8_0.gguf")["w"].shape == (32,)
+    assert fl.load(tmp_path / "Q8_0.gguf")["w"].shape == (256,)
     with pytest.raises(ImportError, match="pip install gguf"):
-        fl.load(tmp_path / "Q5_0.gguf")
+        fl.load(tmp_path / "TQ2_0.gguf")
 
 
 def test_truncated_gguf_names_the_tensor(tmp_path):

@@ -163,4 +163,4 @@ print(fl.round_to(0.3, "e4m3"))
 
 def test_it_works_where_no_cache_can_be_written_and_says_that_it_compiles():
     said, result = python(READ_ONLY).splitlines()
-    assert said.startswith("compiling") and result == "0.3125"
+    assert said.startswith("compiling") and "NUMBA_CACHE_DIR" in said and result == "0.3125"

@@ -221,7 +221,7 @@ for path in sys.argv[1:]:
             assert_same(ours[name], value)
         assert ours["half"].dtype == ours["fp16"].dtype == np.float16
         with h5py.File(tmp_path / path) as file:
-            assert min(dataset.id.get_type().get_size() for dataset in file.values()) == 3
+            assert all(each.id.get_type() in (h5py.h5t.IEEE_F32LE, h5py.h5t.IEEE_F64LE) for each in file.values())
             assert file["bf16"].id.get_storage_size() <= 2 * 2**16 + 1
 
 

@@ -117,6 +117,7 @@ def test_netcdf3_and_zarr_are_sources(tmp_path, weather, kind, capsys):
         xarray.testing.assert_identical(xarray.load_dataset(tmp_path / "same.nc", engine=engine), weather)
         for name, error in (("small.nc", 0.05), ("half.nc", 0.125)):
             found = xarray.load_dataset(tmp_path / name, engine=engine)
+            del found.attrs["float_lab"]
             xarray.testing.assert_identical(found.drop_vars("tas"), weather.drop_vars("tas"))
             xarray.testing.assert_allclose(found.tas, weather.tas, rtol=0, atol=error)
     with netCDF4.Dataset(tmp_path / "small.nc") as file:

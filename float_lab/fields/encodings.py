@@ -138,7 +138,9 @@ def _with_sz3(scratch: h5py.File, field: Field, wishes: Filters) -> Encoding | s
         return "would not keep its special values" if error else "knows no bound that keeps its smallest values"
     if sum(side > 1 for side in field.chunks) > 4 or math.prod(field.chunks) < 64:
         return "cannot take the shape of its chunks"
-    fill = next((number for number in markers.numbers if 2.0**56 * error < abs(number) < math.inf), DEFAULT_NUMBER)
+    if max(-field.found.low, field.found.high) > 1e30 or error > 1e19:
+        return "cannot take such large values"
+    fill = next((number for number in markers.numbers if 2.0**56 * error < abs(number) < 1e37), DEFAULT_NUMBER)
     rule, settings = (
         Predicted(markers, field.dtype, fill),
         hdf5plugin.SZ3(absolute=error * (1 - 2.0**-20)).filter_options,

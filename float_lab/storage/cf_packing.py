@@ -33,13 +33,12 @@ class Unpacked(LazyArray):
     def __init__(self, stored: LazyArray) -> None:
         self.stored, attrs = stored, stored.attrs
         given = {name: np.ravel(attrs[name])[0] for name in PACKING if name in attrs}
-        super().__init__(
-            stored.shape, np.result_type("f4", stored.dtype, *given.values()), None, None, stored.name, stored.source
-        )
+        dtype = np.result_type("f4", stored.dtype, *given.values())
+        LazyArray.__init__(self, stored.shape, dtype, name=stored.name, source=stored.source)
         self.scale, self.offset = (self.dtype.type(given.get(*each)) for each in zip(PACKING, (1, 0), strict=True))
         is_unsigned = stored.dtype.kind == "i" and attrs.get("_Unsigned") in ("true", "True", b"true", b"True")
         self.kind = np.dtype(f"u{stored.dtype.itemsize}") if is_unsigned else stored.dtype
-        self.dims, self.chunks, self.filters = stored.dims, stored.chunks, stored.filters
+        self.dims, self.chunks = stored.dims, stored.chunks
 
     @cached_property
     def markers(self) -> Markers:
@@ -81,6 +80,7 @@ class Unpacked(LazyArray):
     stored_as = property(lambda self: f"packed {self.stored.stored_as}")
     is_seekable = property(lambda self: self.stored.is_seekable)
     compression = property(lambda self: self.stored.compression)  # type: ignore[assignment]
+    filters = property(lambda self: self.stored.filters)
     identity = property(lambda self: self.stored.identity)
     grain = property(lambda self: self.stored.grain)
     written = property(lambda self: self.stored.written)

@@ -16,7 +16,7 @@ from h5py import h5d, h5g, h5l
 from ..file_type import Cargo, FileType, Opener, Target, register
 from ..gguf.opaque import as_stored, with_opaque
 from ...hdf5.datatypes.labels import LABEL
-from ...hdf5.datatypes.mapping import disk_nbytes
+from ...hdf5.datatypes.mapping import disk_nbytes, is_netcdf
 from ...hdf5.raw.chunks import chunk_order
 from ...hdf5.read.links import is_folder
 from ...hdf5.read.reader import Hdf5Reader, is_tensor
@@ -58,15 +58,20 @@ def _read(file: OpenFile, opener: Opener) -> Any:
     return with_opaque(Hdf5Contents(file.path, opener.follow_external))
 
 # %% ../../../nbs/files/types/01_hdf5.ipynb #cee290ab
+def _oldest(target: Target, cargo: Cargo) -> str:
+    "HDF5 1.8's index of chunks is larger, but every reader knows it, and it has no entries for unwritten chunks."
+    has_gaps = any(getattr(array, "written", None) for array in cargo.arrays.values())
+    return "v108" if has_gaps or cargo.is_bounded or is_netcdf(target.path) else "v110"
+
+
 def _copy(
     target: Target, cargo: Cargo, source: Hdf5Reader, new: dict[Any, Replacement], options: dict[str, Any]
 ) -> None:
-    # HDF5 1.10's index of chunks has an entry even for those that are unwritten, and 1.8's has not.
-    libver = "v108" if any(getattr(array, "written", None) for array in cargo.arrays.values()) else "v110", "latest"
+    libver = _oldest(target, cargo), "latest"
     with Writer(target.path, cargo.attrs, user_block=source.user_block, libver=libver, **options) as writer:
         writer.is_foreign, writer.compresses_kept = (
             not target.path.name.lower().endswith(HDF5.suffixes),
-            cargo.compresses_kept,
+            cargo.is_bounded,
         )
         writer.is_labelled = bool(cargo.changes) or LABEL in source.root.attribute_names  # a mere copy gains nothing
         copy_file(source, writer, new, target.notes, target.losses, cargo.attrs is None, cargo.copied)
@@ -87,7 +92,7 @@ def _write(target: Target, cargo: Cargo, **filters: Any) -> None:
     if hasattr(source, "write_skeleton"):
         for name, array in source.items():
             chunks = None if chunk_order(array.shape, array.chunks) else array.chunks
-            creation = {"chunks": chunks, "compressed": cargo.compresses_kept and array.nbytes > 4096}
+            creation = {"chunks": chunks, "compressed": cargo.is_bounded and array.nbytes > 4096}
             new.setdefault(name, Replacement(arrays[name], {}, creation))
         with tempfile.TemporaryDirectory() as folder:
             source.write_skeleton(path := Path(folder, "skeleton.nc"))
@@ -99,6 +104,7 @@ def _write(target: Target, cargo: Cargo, **filters: Any) -> None:
     own = {name: without_ties(cargo.attrs_of(name)) for name in arrays}
     moved = {f"{name}/{key}" for name in own for key in (*own[name], *cargo.changes.get(name, ()))}
     attrs = hdf5_attrs(source.attrs) if cargo.attrs is None else cargo.attrs
+    options["libver"] = _oldest(target, cargo), "v110"
     with Writer(target.path, {key: attrs[key] for key in attrs if key not in moved}, **options) as writer:
         for name in arrays:
             writer.write(name, *as_stored(cargo, name, own[name]), writer.how._replace(**cargo.creation.get(name, {})))

@@ -137,7 +137,8 @@ def _read_zarr(file: OpenFile, opener: Opener) -> Groups:
         import xarray
         import zarr  # noqa: F401
     with _naming("xarray cannot read it"):
-        options = {"engine": "zarr", "decode_cf": False, "cache": False, "consolidated": False}
+        decoders = "mask_and_scale", "decode_times", "decode_timedelta", "decode_coords", "concat_characters"
+        options = dict.fromkeys([*decoders, "cache", "consolidated"], False) | {"engine": "zarr"}
         return Groups(xarray.open_groups(file.path.parent, **options), file.path.parent)
 
 

@@ -232,11 +232,12 @@ class Writer(GroupWriter):
         checksum: bool = False,  # let every reader detect damaged data
         nbit: bool | None = None,  # leave out the padding bits of a type; by default unless it is compressed
         user_block: bytes = b"",  # bytes at the start of the file that HDF5 ignores, padded to a power of two from 512
-        libver: tuple[str, str] = ("v110", "v110"),  # as in h5py: the oldest and newest structures to use
+        libver: tuple[str, str] | None = None,  # as in h5py: the oldest and newest structures to use
         check: Callable[[Path], None] | None = None,  # called on the finished file; if it raises, nothing is saved
         compress: str | None = None,  # "gzip", "szip", "zstd" or "none"
     ) -> None:
         how = Creation(Filters(gzip, shuffle, checksum, nbit, compress), is_netcdf(path))
+        libver = libver or ("v108" if how.in_floats else "v110", "v110")  # as netCDF itself writes; pyfive needs that
         with ExitStack() as stack, holding_interrupts():
             self.file, self.disk = stack.enter_context(new_file(path, overwrite, user_block, libver, check))
             super().__init__(self.file, how, folder=os.path.dirname(os.path.realpath(self.disk.name)))
