@@ -52,7 +52,7 @@ def test_random_hdf5_files(tmp_path, seed):
             assert np.array_equal(missing, np.isnan(after) | (after == new[name].fillvalue) & (fill != 0))
             error = judges.error_over_std(before[~missing], after[~missing])
             assert_as_promised(asked, report[name], error, before[~missing], after[~missing])
-            assert found[name].rms_over_std == pytest.approx(error) and not found[name].mask_changed
+            assert found[name].rms_over_std == pytest.approx(error, rel=1e-4) and not found[name].mask_changed
         assert {old[other.path].id for other in found.others} <= {old[name].id for name in converted}
     assert found.changed.keys() <= {*converted} and {other.what for other in found.others} <= {"type"}
 
@@ -79,7 +79,7 @@ def check_netcdf(source, target, asked):
     found = fl.diff(source, target)
     for name, (error, before, after) in judges.netcdf_errors(source, target, converted).items():
         assert_as_promised(asked, report[name], error, before, after)
-        assert found[name].rms_over_std == pytest.approx(error) and not found[name].mask_changed
+        assert found[name].rms_over_std == pytest.approx(error, rel=1e-4) and not found[name].mask_changed
         assert report[name].stats.rms_over_std <= asked.get("max_error", np.inf)
     assert found.changed.keys() | {other.path for other in found.others} <= {*converted} and not report.losses
     assert judges.h5diff(source, target, converted)

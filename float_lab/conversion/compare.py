@@ -17,6 +17,7 @@ import numpy as np
 
 from .bound_costs import compare_bounds
 from .converted import Rounding
+from .original import map_tensors
 from .plan import Planner
 from .prequantized import refuse_prequantized
 from ..core.arrays import as_array, real_array
@@ -35,6 +36,7 @@ from ..quant.first_pass import LONG_BLOCK, first_pass
 from ..quant.metrics import ErrorStats
 from ..quant.quantized import Quantized
 from ..quant.quantizing import layout_for
+from ..schemes.layout import Layout
 from ..schemes.lookup import get_format
 from ..schemes.scheme import Scheme
 from ..storage.lazy import SLAB, LazyArray, check_claims
@@ -223,16 +225,16 @@ def compare(
         refuse_prequantized(tensors := dict(_flattened(x)))
         for name, tensor in tensors.items():
             if not tensor.not_floats if isinstance(tensor, LazyArray) else _is_floats(tensor.dtype):
-                _add(rows, name, tensor, how, axis)
+                _add(rows, name, _costs(rows, name, tensor, how, axis))
     else:
-        _add(rows, None, x, how, axis)
+        _add(rows, None, _costs(rows, None, x, how, axis))
     if not rows[0].count:
         raise ValueError("there are no floating-point values to compare")
     return Comparison(rows)
 
 # %% ../../nbs/conversion/13_compare.ipynb #7673ad5f
 def _compare_file(planner: Planner, rows: list[Row], axis: int | None) -> None:
-    plans = [dict(planner.plan([row.format])) for row in rows]
+    plans, jobs = [dict(planner.plan([row.format])) for row in rows], []
     for name, array in planner.distinct.items():
         if array.not_floats or plans[0][name] == "not selected":
             continue
@@ -249,8 +251,9 @@ def _compare_file(planner: Planner, rows: list[Row], axis: int | None) -> None:
                     name in planner.roles or (original.markers and original.survey.used)
                 ):
                     row.refused = "a variable on dimensions, or with missing cells, takes no scaled scheme"
-        if rounded:
-            _add(rounded, name, original.values, planner.how, axis, original.markers)
+        jobs += [(rounded, name, original.values, planner.how, axis, original.markers)] * bool(rounded)
+    for job, costs in zip(jobs, map_tensors(lambda job: _costs(*job), jobs, planner.arrays.values()), strict=True):
+        _add(*job[:2], costs)
 
 
 def _flattened(tensors: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -267,8 +270,10 @@ def _is_floats(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype_format(dtype) is not None
 
 # %% ../../nbs/conversion/13_compare.ipynb #6f0b48e1
-def _add(rows: list[Row], name: str | None, tensor: Any, how: Rounding, axis: int | None, markers: Any = None) -> None:
-    "Count one tensor into each of `rows`."
+def _costs(
+    rows: list[Row], name: str | None, tensor: Any, how: Rounding, axis: int | None, markers: Any = None
+) -> list[tuple[Layout, ErrorStats]]:
+    "The layout and the error of one tensor in the format of each of `rows`."
     axis = None if name is not None and tensor.ndim < 2 else axis
     if markers is None:
         markers = markers_of(tensor) if isinstance(tensor, LazyArray) else Markers()
@@ -279,7 +284,11 @@ def _add(rows: list[Row], name: str | None, tensor: Any, how: Rounding, axis: in
 
     layouts = [layout_for(shape, dtype, row.format, axis) for row in rows]
     encoders = [encoder_for(each, **vars(how), strict=False, extremes=first_pass(each, unmarked)) for each in layouts]
-    for row, layout, stats in zip(rows, layouts, _measure(read, math.prod(shape), encoders, markers), strict=True):
+    return list(zip(layouts, _measure(read, math.prod(shape), encoders, markers), strict=True))
+
+
+def _add(rows: list[Row], name: str | None, costs: list[tuple[Layout, ErrorStats]]) -> None:
+    for row, (layout, stats) in zip(rows, costs, strict=True):
         row.nbytes, row.hdf5_nbytes = row.nbytes + layout.nbytes, row.hdf5_nbytes + disk_nbytes(layout)
         row.count, row.stats = row.count + layout.size, row.stats + stats
         row.tensors.update({} if name is None else {name: stats})

@@ -9,6 +9,7 @@ __all__ = ['convert']
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,12 +19,14 @@ import numpy as np
 from .bound_plan import plan_bounds
 from .bounded import CONTAINER, Bounded, container_attrs
 from .converted import Converted, Rounding
+from .original import map_tensors, tensors_at_once
 from .plan import Planner, Step
 from .prequantized import refuse_prequantized
 from .report import Change, Conversion
 from .verify import verify
 from ..core.format import Format
 from ..core.interrupts import checkpoint, holding_interrupts
+from ..core.read_ahead import ReadAhead
 from ..core.system import PINS_OPEN_FILES
 from ..cpu.rounding import Seed
 from ..display.text import Tick, progress_bar
@@ -85,9 +88,9 @@ def _check_bounds(output: FileType, format: Any, max_error: float | None, how: R
 class _Passing(LazyArray):
     "`array` on its way into a file, as plain floats if there is no `layout`."
 
-    def __init__(self, array: LazyArray, layout: Layout | None, tick: Tick) -> None:
+    def __init__(self, array: LazyArray, layout: Layout | None, tick: Tick, ahead: ReadAhead) -> None:
         super().__init__(array.shape, array.dtype, layout, None, array.name, array.source)
-        self._array, self._tick, self.fill = array, tick, array.fill
+        self._array, self._tick, self._ahead, self.fill = array, tick, ahead, array.fill
 
     unbacked = property(lambda self: self._array.unbacked)
     written = property(lambda self: self._array.written)
@@ -96,23 +99,31 @@ class _Passing(LazyArray):
         return self._array.read(start, stop)
 
     def slabs(self, size: int = SLAB) -> Iterator[np.ndarray]:
-        for values in self._array.slabs():
+        is_ahead = self._array in self._ahead.makers and not self._array.layout
+        for values in self._ahead(self._array) if is_ahead else self._array.slabs():
             yield values
             self._tick(values.size)
 
     def packed_slabs(self, size: int = SLAB) -> Iterator[Parts]:
-        for parts in self._array.packed_slabs():
+        for parts in self._ahead(self._array) if self._array in self._ahead.makers else self._array.packed_slabs():
             yield parts
             self._tick(8 * len(parts.get("codes", ())) / (self.layout.fields["codes"][1] if self.layout else 8))
 
 # %% ../../nbs/conversion/12_convert.ipynb #6703af48
-def _cargo(file: File, planner: Planner, steps: Mapping[Any, Step], tick: Tick) -> Cargo:
+def _read_ahead(steps: Iterable[Step]) -> ReadAhead:
+    large = [step for step in steps if not isinstance(step, str) and step.size > 1 << 18]
+    is_moved = any(step.layout and step.layout.axis is not None for step in large)  # each of those is read whole
+    width = 1 if is_moved else tensors_at_once(step.original.values for step in large)
+    return ReadAhead({step: step.packed_slabs if step.layout else step.slabs for step in large}, width, depth=3)
+
+
+def _cargo(file: File, planner: Planner, steps: Mapping[Any, Step], tick: Tick, ahead: ReadAhead) -> Cargo:
     "What is to be written. `steps` has the plan for each tensor's identity."
     given, passing, changes, creation = {}, {}, {}, {}
     for name, array in planner.arrays.items():
         step = steps[array.identity]
         given[name] = array = file[name] if isinstance(step, str) else step
-        passing[name] = _Passing(array, array.layout if planner.holds(array) else None, tick)
+        passing[name] = _Passing(array, array.layout if planner.holds(array) else None, tick, ahead)
         if not isinstance(step, str):
             changes[name], creation[name] = step.changes, step.creation
     cargo = Cargo(passing, None, lambda name: given[name].attrs, file.contents, changes, tick, file, creation)
@@ -139,7 +150,7 @@ class _Check:
         self.seen: dict[Any, _Stored] = {}  # for each tensor so far
 
     def __call__(self, path: Path) -> None:
-        arrays = self.planner.arrays
+        arrays, pairs = self.planner.arrays, []
         with File(path) as written:
             is_raw = written.stored.keys() == arrays.keys()  # a copy of codes and scales is read back as those
             for name, stored in (written.stored if is_raw else written).items():
@@ -151,9 +162,12 @@ class _Check:
                     continue
                 self.seen[original.identity] = _Stored(*(getattr(stored, field) for field in _Stored._fields))
                 step = self.steps[original.identity]
-                if not isinstance(step, str) and step.is_checked:
-                    step.stats = verify(step, stored, self.max_error)
-                    self.tick(step.size)
+                pairs += [(step, stored)] if not isinstance(step, str) and step.is_checked else []
+            map_tensors(self._verify, pairs, [*arrays.values(), *(stored for _, stored in pairs)])
+
+    def _verify(self, pair: tuple[Converted | Bounded, LazyArray]) -> None:
+        pair[0].stats = verify(*pair, self.max_error)
+        self.tick(pair[0].size)
 
 
 def _is_onto_itself(file: File, target: Target) -> bool:
@@ -268,7 +282,8 @@ def convert(
                 file.close()
 
         where.check = before_commit
-        write_file(output, where, _cargo(file, planner, steps, tick), options)
+        with closing(_read_ahead(steps[array.identity] for array in arrays.values())) as ahead:
+            write_file(output, where, _cargo(file, planner, steps, tick, ahead), options)
         return reports[0] if reports else report(where.path)
 
 # %% ../../nbs/conversion/12_convert.ipynb #25386e77

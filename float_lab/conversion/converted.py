@@ -7,7 +7,6 @@ __all__ = ['Rounding', 'precision_claims', 'changed_attributes', 'Converted']
 
 # %% ../../nbs/conversion/05_converted.ipynb #f7e4872c
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -150,7 +149,7 @@ class Converted(LazyArray):
         self.stats = None if self.is_checked else ErrorStats()
         slabs = self.quantize(stats=self.stats)
         with self._naming():
-            for parts in _one_ahead(slabs) if self.size > SLAB else slabs:
+            for parts in slabs:
                 checkpoint()
                 yield parts
 
@@ -172,12 +171,3 @@ class Converted(LazyArray):
             yield
         except QuantizeError as error:
             raise type(error)(f"tensor {self.name!r}: " + str(error).removeprefix(f"tensor {self.name!r}: ")) from None
-
-# %% ../../nbs/conversion/05_converted.ipynb #8bcad209
-def _one_ahead(slabs: Iterator[Any]) -> Iterator[Any]:
-    "Make each slab while the one before it is written, which takes only one core."
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, slabs, None)
-        while (slab := coming.result()) is not None:
-            coming = pool.submit(next, slabs, None)
-            yield slab

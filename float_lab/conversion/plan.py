@@ -19,7 +19,7 @@ import numpy as np
 from .bounded import Bounded
 from .converted import Converted, Rounding
 from .coordinates import roles
-from .original import Original
+from .original import Original, map_tensors, tensors_at_once
 from .trials import flushes, is_accurate, ruins_vector, too_coarse
 from ..core.format import Format
 from ..cpu.inputs import widen
@@ -112,8 +112,11 @@ class Planner:
                 yield name, self._in_format(array, wished[array.identity][0])
             else:
                 undecided.append(_Case(name, self.original(array), is_named, wished[array.identity]))
-        for stack in _stacks(undecided, by_name=self.output.fit is not FileType.fit):
-            yield from self._smallest(stack, max_error or 0)
+        stacks, arrays = [*_stacks(undecided, by_name=self.output.fit is not FileType.fit)], self.arrays.values()
+        batch = 4 * tensors_at_once(arrays)  # so that progress shows
+        for some in (stacks[start : start + batch] for start in range(0, len(stacks), batch)):
+            for steps in map_tensors(lambda stack: [*self._smallest(stack, max_error or 0)], some, arrays):
+                yield from steps
 
     def wishes(self, given: Any, option: str) -> tuple[dict[Any, Any], list[list[str]]]:
         "From one wish, or one for each pattern: the wish for each tensor's identity, and each pattern's names."

@@ -31,8 +31,8 @@ def _pool(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(64, thread_name_prefix="float_lab")
 
 # %% ../../nbs/core/05_threads.ipynb #a8f85bdc
-def map_spans(work: Callable[[int, int], T], size: int, span: int) -> list[T]:
-    "Call `work(start, stop)` on threads for each run of `span` items out of `size`; results come in order."
+def map_spans(work: Callable[[int, int], T], size: int, span: int, most: int = 64) -> list[T]:
+    "Call `work(start, stop)` on at most `most` threads for each `span` items out of `size`; results come in order."
     checkpoint()
     if size <= span:
         return [work(0, size)] if size else []
@@ -50,7 +50,7 @@ def map_spans(work: Callable[[int, int], T], size: int, span: int) -> list[T]:
                 pass
 
     with holding_interrupts():  # no helper may go on working after this has returned
-        helpers = [_pool(os.getpid()).submit(drain) for _ in range(min(thread_count(), len(starts)) - 1)]
+        helpers = [_pool(os.getpid()).submit(drain) for _ in range(min(thread_count(), len(starts), most) - 1)]
         try:
             drain()
         finally:
