@@ -292,7 +292,10 @@ def test_compare_counts_what_quantize_refuses():
         fl.compare({"ids": np.arange(3)})
 
 
-@pytest.mark.parametrize(("name", "axis"), [("tf32", None), ("e10m5", None), ("nvfp4", None), ("int4_asym", 0), *zip(GROUPED, (1, None, 0), strict=True)])
+@pytest.mark.parametrize(
+    ("name", "axis"),
+    [("tf32", None), ("e10m5", None), ("nvfp4", None), ("int4_asym", 0), *zip(GROUPED, (1, None, 0), strict=True)],
+)
 def test_indexing_gives_decoded_values(name, axis):
     q = fl.quantize(np.random.default_rng(0).normal(size=(40, 3, 50)), name, axis=axis)
     for key in (7, (-1, 2, 33), np.s_[::-3, ..., 5:], [30, 2, 30], np.s_[4:4]):

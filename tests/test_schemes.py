@@ -51,6 +51,15 @@ def test_only_the_labels_that_need_it_have_version_2(tmp_path):
         assert [json.loads(node.attrs["float_lab"])["version"] for node in (file, *file.values())] == [1, 1, 1, 2]
 
 
+@pytest.mark.parametrize(("storage", "how"), [("cf", {"abs_error": 0.01}), ("ieee", {"fmt": "bf16"})])
+def test_the_layout_page_describes_plain_types(tmp_path, storage, how):
+    fl.save(tmp_path / "x.h5", {"w": normal((64, 256))})
+    fl.convert(tmp_path / "x.h5", path := tmp_path / "x.nc", how.get("fmt"), abs_error=how.get("abs_error"))
+    with h5py.File(path) as file:
+        assert layout_reader.label_of(file["w"])["storage"] == storage
+    assert np.array_equal(layout_reader.read(path)["w"], fl.load(path)["w"])
+
+
 def test_a_file_of_layout_version_2_opens_whole():
     loaded, theirs = fl.load(GOLDEN), layout_reader.read(GOLDEN)
     packed = {name: q for name, q in loaded.items() if not name.startswith("values/")}
@@ -98,7 +107,9 @@ def test_nf4_is_bitsandbytes(dtype):
 
 def test_a_code_book_keeps_its_order_and_its_repeats():
     book = fl.Codebook([0, 0.5, 1, -0.0, -0.5, -1])
-    assert book.bits == 3 and book == fl.Codebook(np.float16(book.entries), "named") != fl.Codebook(sorted(book.entries))
+    assert book.bits == 3 and book == fl.Codebook(np.float16(book.entries), "named") != fl.Codebook(
+        sorted(book.entries)
+    )
     assert fl.quantize([1, 0.1, -0.1, -1.0, -0.6], fl.Scheme(book)).codes.tolist() == [2, 0, 0, 5, 4]
     longest = fl.Scheme(fl.Codebook(np.linspace(-1, 1, 256) ** 3))
     assert fl.get_format(longest.spec) == longest and len(longest.name) < 40
@@ -145,7 +156,9 @@ def test_the_gpu_loads_and_multiplies(tmp_path, scheme):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", [*NEW, "int4_block4x32", "int3", "q5_1", "uint4:fp16:32:symmetric:int6:256"], ids=str)
+@pytest.mark.parametrize(
+    "scheme", [*NEW, "int4_block4x32", "int3", "q5_1", "uint4:fp16:32:symmetric:int6:256"], ids=str
+)
 def test_every_kernel_on_ragged_shapes(scheme):
     for n, k in [(150, 576), (131, 203)]:
         w = gpu.tensor(q := fl.quantize(normal((n, k)), scheme, axis=1))

@@ -151,7 +151,9 @@ def test_less_weighted_error_than_ggml(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*TWO_LEVELS, "iq4_nl", "q4_k_m"])
 def test_files_of_llama_quantize_open_packed_and_have_more_error(tmp_path, name):
-    tensors = {f"blk.0.{each}.weight": weights((256, 512), i) for i, each in enumerate(["attn_v", "ffn_up", "ffn_down"])}
+    tensors = {
+        f"blk.0.{each}.weight": weights((256, 512), i) for i, each in enumerate(["attn_v", "ffn_up", "ffn_down"])
+    }
     writer = gguf.GGUFWriter(tmp_path / "f32.gguf", "llama")
     for key, value in dict(block_count=1, context_length=64, embedding_length=512, feed_forward_length=512).items():
         writer.add_uint32(f"llama.{key}", value)
