@@ -173,7 +173,7 @@ def test_every_kernel_on_ragged_shapes(scheme):
         assert gpu.dequantize(q).numpy().tobytes() == q.dequantize().tobytes()
 
 
-@pytest.mark.parametrize("name", ["q4_k", "int4_block4x32"])
+@pytest.mark.parametrize("name", ["q4_k", "int4_block4x32", "fp8_tensor"])
 def test_indexing_on_the_gpu(name):
     w = gpu.tensor(q := fl.quantize(normal((3, 18, 192)), name))
     for key in np.s_[1], np.s_[0, 8:16], np.s_[0, 1:9], np.s_[2:], np.s_[:, 3], np.s_[..., 70]:

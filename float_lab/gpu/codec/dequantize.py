@@ -97,9 +97,11 @@ def dequantize(x: Any) -> Tensor:
 def _packed_rows(packed: PackedTensor, shape: Shape, start: int) -> PackedTensor | None:
     "The rows of `shape` from the value `start` on, if they can be cut out of each part."
     old, size = packed.layout, math.prod(shape)
-    if old.axis is not None or old.merged >= len(shape) or shape[1:] != old.shape[1 - len(shape) :] or not size:
+    one_scale = getattr(old.format, "block_size", None) == "tensor"  # then any rows can be cut out
+    merged = 1 if one_scale else old.merged
+    if old.axis is not None or merged >= len(shape) or shape[1:] != old.shape[1 - len(shape) :] or not size:
         return None
-    new, parts = Layout(shape, old.format, None, old.merged), {}
+    new, parts = Layout(shape, old.format, None, len(shape) if one_scale else merged), {}
     for part, (count, bits) in new.fields.items():
         first = (held := old.fields_in(part, start, start + size)).start
         if first * bits % 32 or count * bits % 8 or len(held) != count or not old.leads(old.block_of(start)):
