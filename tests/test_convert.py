@@ -193,7 +193,7 @@ def test_max_error_picks_what_a_search_of_all_formats_does(tmp_path, suffix, bou
     report = fl.convert(tmp_path / "m.npz", tmp_path / f"out{suffix}", max_error=bound)
     loaded = fl.load(tmp_path / f"out{suffix}")
     held = ["fp16", "bf16", "e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "fp32"]
-    quick = [fmt for fmt in fl.list_formats() if getattr(fmt, "method", None) != "search"]
+    quick = [fmt for fmt in fl.list_formats() if getattr(fmt, "method", None) != "search" and fmt.name != "nf4"]
     for name, x in tensors.items():
         rows = fl.compare(x, quick if suffix == ".h5" else held)
         good = [row for row in rows if row.stats.rms_over_std <= bound and not row.stats.overflowed]

@@ -36,7 +36,7 @@ from ..files.saving import check_new, checked_options, type_to_write, write_file
 from ..hdf5.datatypes.mapping import is_netcdf
 from ..hdf5.raw.filters import Filters
 from ..quant.encoder import Parts
-from ..schemes.layout import Layout
+from ..schemes.layout import Layout, element_of
 from ..schemes.lookup import get_format, list_formats
 from ..schemes.scheme import Scheme
 from ..storage.atomic import absolute
@@ -64,7 +64,8 @@ def _formats(given: Any, max_error: float | None, output: FileType, path: Path) 
                 "expects a dataset. Use an unscaled format, such as bf16, or write an .h5 file"
             )
     scaled = not (is_foreign or is_netcdf(path))
-    usual = (fmt for fmt in list_formats() if output.is_usual(fmt) and getattr(fmt, "method", None) != "search")
+    quick = (fmt for fmt in list_formats() if getattr(fmt, "method", None) != "search" and element_of(fmt).grid)
+    usual = filter(output.is_usual, quick)
     return formats or [fmt for fmt in usual if scaled or isinstance(fmt, Format)]
 
 
