@@ -99,7 +99,7 @@ def test_a_model_returns_from_hdf5(tmp_path, llama):
     shutil.copy(llama / "config.json", tmp_path)
     fl.convert(llama, tmp_path / "model.h5", "int4")
     report = check_runs(tmp_path / "model.h5", tmp_path / "out", "same")
-    assert report.notes == ["model.embed_tokens.weight is stored as float32 and not as int4: an embedding"]
+    assert report.notes == ["model.embed_tokens.weight is fp32, as the output cannot hold it in int4"]
 
 
 EXPERTS = dict(num_key_value_heads=4, num_local_experts=4, num_experts=4, num_experts_per_tok=2)

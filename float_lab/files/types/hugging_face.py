@@ -82,11 +82,10 @@ def _tensors(target: Target, cargo: Cargo) -> tuple[dict[str, Any], dict[str, Sc
             target.losses.append(f"{name}, a scale for activations")
         elif layout is None or not isinstance(layout.format, Scheme):
             arrays[name] = array
-        elif (found := _fit(array, layout, cargo.file, name)) == layout:  # type: ignore[arg-type]
+        elif _fit(array, layout, cargo.file, name) == layout:  # type: ignore[arg-type]
             arrays[name], schemes[module] = compressed(name, array), layout.format  # type: ignore[arg-type]
         else:
-            arrays[name], why = _Decoded(array), found if isinstance(found, str) else "its blocks do not fit"  # type: ignore[arg-type]
-            target.notes.append(f"{name} is stored as float32 and not as {layout.format}: {why}")
+            arrays[name] = _Decoded(array)  # type: ignore[arg-type]
     return arrays, schemes
 
 # %% ../../../nbs/files/types/07_hugging_face.ipynb #413e53ee
