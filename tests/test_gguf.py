@@ -196,9 +196,10 @@ def test_a_large_tensor_is_streamed(tmp_path):
 
 
 def test_an_error_bound_chooses_among_the_types_of_gguf(tmp_path):
-    w = normal(64, 96)
-    fl.convert(write_gguf(tmp_path / "a.gguf", {"w.weight": w}), path := tmp_path / "b.gguf", max_error=0.01)
-    assert types_of(path) == {"w.weight": "Q8_0"} and (values_of(path)["w.weight"] - w).std() < 0.01
+    source = write_gguf(tmp_path / "a.gguf", {"w.weight": (w := normal(64, 96)), "norm.weight": normal(96)})
+    report = fl.convert(source, path := tmp_path / "b.gguf", max_error=0.01)
+    assert types_of(path)["w.weight"] == "Q8_0" and (values_of(path)["w.weight"] - w).std() < 0.01
+    assert report.kept == {"norm.weight": "llama.cpp needs its type"}
 
 
 def test_refusals_leave_the_old_file(tmp_path, monkeypatch):

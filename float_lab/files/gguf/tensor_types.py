@@ -44,7 +44,7 @@ def _nearest(name: str) -> str:
 
 def fitted_layout(array: LazyArray, layout: Layout) -> Layout | str:
     "The layout that a tensor takes when `layout` is asked for, or the reason to keep it."
-    if is_spared(array.name, array.shape) and (layout.format != fp32 or array.stored_as == "fp16"):
+    if is_spared(array.name, array.shape) and (layout.format != fp32 or array.stored_as in ("fp16", "fp32")):
         return "llama.cpp needs its type"
     if (number := gguf_type(layout.format)) is None:
         return layout
