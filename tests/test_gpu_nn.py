@@ -151,6 +151,19 @@ def test_a_cache_grows_across_replays(gpu_mode, size):
     assert np.array_equal(cache.values, v) and np.array_equal(keys, k[:, :, :70]) and np.array_equal(early.keys, keys)
 
 
+@pytest.mark.parametrize("pairs, interleaved", some([(6, False), (6, True), (2, False), (5, True)], 4))
+def test_attention_turns_its_queries_and_keys_as_rope_does(gpu_mode, pairs, interleaved):
+    (q, k, v), angles, cache = operands((2,), 4, 2, 23, 23, 12, 12), normal(2, 23, pairs) * 3, gpu.KVCache()
+    cos, sin = np.cos(angles), np.sin(angles)
+    turned = [gpu.rope(x, cos[:, None], sin[:, None], interleaved).numpy() for x in (q, k)]
+    expected, options = torch_attention(*turned, v, causal=True), dict(causal=True, interleaved=interleaved)
+    assert_close(gpu.attention(q, k, v, rotary=(cos, sin), **options), expected, atol=5e-6)
+    for cut in np.s_[:20, 20:22, 22:]:
+        new, rotary = [x[:, :, cut] for x in (q, k, v)], (cos[:, cut], strided(sin[:, cut]))
+        assert_close(gpu.attention(*new, rotary=rotary, cache=cache, **options), expected[:, :, cut], atol=5e-6)
+    assert_close(cache.keys, turned[1], atol=1e-6)
+
+
 def test_a_cache_past_the_binding_limit(small_bindings):
     (q, k, v), cache = operands((), 4, 2, 1, 2500, 8, 8), gpu.KVCache()
     cache.append(k[:, :-1], v[:, :-1])

@@ -4,6 +4,8 @@ A token starts on the host and ends there. Both sides join the weights of q, k a
 has an output head. torch has bf16 activations and a bf16 cache; ours are float32.
 """
 
+import statistics
+import time
 from functools import cache
 from typing import NamedTuple
 
@@ -16,9 +18,11 @@ from harness import report, save, seconds, wanted
 import float_lab as fl
 from float_lab import gpu
 from float_lab.gpu.runtime.transfer import duplicate
+from float_lab.gpu.tensors import shortcuts
 from float_lab.schemes.layout import Layout
 
 rng, PERIOD, EPS = np.random.default_rng(0), 127, 1e-5
+TOKENS = 41  # that we generate, each with a longer cache; torch's cache stays at the first length
 CUDA = torch.cuda.is_available()
 
 
@@ -58,8 +62,8 @@ def weight(n, k):
 
 def our_layer(s, x, cos, sin, weights, norm, kv_cache):
     heads = gpu.linear(x, weights[0], norm=norm, eps=EPS).reshape(-1, 1, s.size)
-    turned = gpu.rope(heads[: -s.key_heads], cos, sin)
-    attended = gpu.attention(turned[: s.heads], turned[s.heads :], heads[-s.key_heads :], causal=True, cache=kv_cache)
+    q, k, v = heads[: s.heads], heads[s.heads : -s.key_heads], heads[-s.key_heads :]
+    attended = gpu.attention(q, k, v, causal=True, cache=kv_cache, rotary=(cos, sin))
     x = gpu.linear(attended.reshape(1, -1), weights[1], residual=x)
     return gpu.linear(gpu.linear(x, weights[2], norm=norm, eps=EPS, gate="silu"), weights[3], residual=x)
 
@@ -82,7 +86,7 @@ class Decoder:
         self.history = rng.standard_normal((2, s.key_heads, context + 1, s.size), np.float32)
         self.angles = np.float32(context * 500_000.0 ** -np.linspace(0, 1, s.size // 2, endpoint=False))
         self.on_gpu, history = (gpu.tensor(self.norm[0]), gpu.tensor(self.angles / context)), gpu.tensor(self.history)
-        self.caches = [gpu.KVCache(context + 1) for _ in range(s.layers)]
+        self.caches = [gpu.KVCache(context + TOKENS) for _ in range(s.layers)]
         for each in self.caches:
             each.append(*history[:, :, :-1])
         self.weights = [
@@ -106,6 +110,16 @@ class Decoder:
         for each in self.caches:
             each.truncate(self.context)
         return y
+
+    def token_seconds(self, step):
+        times = []
+        for position in range(self.context, self.context + TOKENS):
+            start = time.perf_counter()
+            step(self.x, [position]).numpy()
+            times.append(time.perf_counter() - start)
+        for each in self.caches:
+            each.truncate(self.context)
+        return statistics.median(times)
 
     def torch_operands(self, **options):
         cos, sin = np.cos(self.angles), np.sin(self.angles)
@@ -169,7 +183,8 @@ if __name__ == "__main__":
         with torch.no_grad():
             graphs, loop = torch_seconds(decoder) if CUDA else ({}, {})
         case, aim = f"{name}, {context:,} tokens", dict(against="torch, CUDA graph", target=1.5) if CUDA else {}
-        report("one token, replayed", case, seconds(lambda: decoder.token(replay)), graphs, **aim)  # noqa: B023
-        ours = seconds(lambda: decoder.token(decoder.step))  # noqa: B023
+        report("one token, replayed", case, decoder.token_seconds(replay), graphs, **aim)
+        shortcuts.known.clear()  # the loop must meet its lengths for the first time too
+        ours = decoder.token_seconds(decoder.step)
         report("one token, in a Python loop", case, ours, loop, target=1 if CUDA else None)
     save("gpu_decoder", gpu.device().name)

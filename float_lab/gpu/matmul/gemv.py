@@ -262,7 +262,7 @@ def partial_shape(sizes: Strip, shuffle: int) -> tuple[int, int, int]:
 
 
 def workgroup_bytes(sizes: Strip, shuffle: int) -> int:
-    "The most workgroup memory that the gemv takes: the tile of `x`, the lanes' terms and squares, and the loader's table."
+    "The most workgroup memory that the gemv takes: the tile of `x`, the lanes' sums and the loader's table."
     terms, _, stride = partial_shape(sizes, shuffle)
     return 16 * (_tile_size(sizes) + 1) + 4 * (terms * stride + sizes.threads * (sizes.rows == 1)) + 1024
 

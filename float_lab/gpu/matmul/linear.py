@@ -24,6 +24,7 @@ from ..ops.elementwise import apply
 from ..ops.row_maps import RMS, norm_vectors, normalize
 from ..ops.wgsl_math import ACTIVATIONS
 from ..runtime.device import device
+from ..tensors.shortcuts import call_op
 from ..tensors.strides import Shape
 from ..tensors.tensor import PackedTensor, Tensor, operand, still_packed, tensor
 from ...quant.matmul_nbits import from_operands, is_omitted
@@ -75,30 +76,18 @@ def _check(x: Shape, w: Shape, bias: Tensor | None, gate: str | None, residual: 
         raise ValueError(f"x must have shape (..., {k}) for a weight of shape {w}, not {x}{hint}")
     if bias is not None and bias.shape != (n,):
         raise ValueError(f"bias must have shape ({n},) for a weight of shape {w}, not {bias.shape}")
-    if gate is not None and choice("gate", gate, ACTIVATIONS) and n % 2:
+    if gate and n % 2:
         raise ValueError(f"a gate needs a weight of two equal halves, and this one has {n} rows")
     if residual is not None and residual.shape != (shape := (*x[:-1], n // 2 if gate else n)):
         raise ValueError(f"residual must have the shape of the result, {shape}, not {residual.shape}")
 
 # %% ../../../nbs/gpu/matmul/11_linear.ipynb #2edfd841
-def linear(
-    x: Any,  # `(..., K)`, float32 or packed
-    w: Any,  # `(N, K)`, in any format or scheme
-    bias: Any = None,  # `(N,)`
-    *,
-    norm: Any = None,  # `(K,)`: the weight of an RMS norm that `x` goes through first
-    eps: float = 1e-5,  # of that norm
-    gate: str | None = None,  # "silu", "gelu", "gelu_tanh", "relu" or "sigmoid" of the first half, times the second
-    residual: Any = None,  # of the result's shape, and added last
-    kernel: Choice | None = None,  # one of the candidates that `gpu.tune` times; by default chosen for you
-) -> Tensor:
-    "`x @ w.T + bias` in float32, of shape `(..., N)`, or half as wide with a gate. The weight is never expanded."
+def _layer(x: Any, w: Any, bias: Any, norm: Any, residual: Any, eps: float, gate: Any, kernel: Any) -> Tensor:
     x, w = tensor(x), packed_weight(w)
     x = PackedTensor(x.layout, x.parts) if isinstance(x, PackedTensor) else operand(x)
     bias, residual = None if bias is None else operand(bias), None if residual is None else operand(residual)
     _check(x.shape, w.shape, bias, gate, residual)
-    if not isinstance(kernel, Choice | None):
-        raise TypeError(f"kernel must be one of the candidates that gpu.tune returns, not {kernel!r}")
+
     if norm is None and gate is None and residual is None:
         return _product(x, w, bias, kernel)
     norm = None if norm is None else norm_vectors(x.shape, eps, norm)["weight"]
@@ -111,6 +100,24 @@ def linear(
     if residual is not None:
         return apply(f"{gate}(a) * b + r" if gate else "a + r", operands | {"r": residual})
     return apply(f"{gate}(a) * b", operands) if gate else y
+
+# %% ../../../nbs/gpu/matmul/11_linear.ipynb #8ef045ad
+def linear(
+    x: Any,  # `(..., K)`, float32 or packed
+    w: Any,  # `(N, K)`, in any format or scheme
+    bias: Any = None,  # `(N,)`
+    *,
+    norm: Any = None,  # `(K,)`: the weight of an RMS norm that `x` goes through first
+    eps: float = 1e-5,  # of that norm
+    gate: str | None = None,  # "silu", "gelu", "gelu_tanh", "relu" or "sigmoid" of the first half, times the second
+    residual: Any = None,  # of the result's shape, and added last
+    kernel: Choice | None = None,  # one of the candidates that `gpu.tune` times; by default chosen for you
+) -> Tensor:
+    "`x @ w.T + bias` in float32, of shape `(..., N)`, or half as wide with a gate. The weight is never expanded."
+    if kernel is not None and not isinstance(kernel, Choice):
+        raise TypeError(f"kernel must be one of the candidates that gpu.tune returns, not {kernel!r}")
+    gate = None if gate is None else choice("gate", gate, ACTIVATIONS)
+    return call_op(_layer, (x, w, bias, norm, residual), (float(eps), gate, kernel))
 
 # %% ../../../nbs/gpu/matmul/11_linear.ipynb #667718bb
 def matmul_nbits(

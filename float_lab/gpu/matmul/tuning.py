@@ -27,6 +27,7 @@ from .linear import linear, packed_weight
 from ..runtime.device import device
 from ..runtime.timing import gpu_seconds, rotation
 from ..runtime.transfer import copy_bytes
+from ..tensors import shortcuts
 from ..tensors.tensor import PackedTensor, tensor
 from ...storage.atomic import replacing
 
@@ -106,4 +107,5 @@ def tune(
             _write(path, results)
     for key in keys.values():
         tuned[key] = min(results[key], key=results[key].__getitem__)
+    shortcuts.known.clear()  # they hold the earlier choices
     return {m: results[key] for m, key in keys.items()}

@@ -8,15 +8,15 @@ __all__ = ['attention']
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #a830b0d0
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ...core.arrays import as_array
-from .attention_dispatch import Problem, attend, write_last
+from .attention_dispatch import Problem, attend
 from .kv_cache import KVCache, check_pair
-from ..ops.elementwise import apply
 from ..runtime.device import device
 from ..runtime.pool import Buffer
+from ..tensors.shortcuts import by_shortcut
 from ..tensors.strides import Shape, broadcast, dense_strides
 from ..tensors.tensor import Tensor, operand
 
@@ -65,27 +65,40 @@ def _mask_view(shape: Shape, strides: Shape, scores: Shape, may_be_longer: bool)
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #39952e91
 class _Call(NamedTuple):
-    views: Sequence[tuple[Shape, Shape, int]]  # grouped: those of q, k, v and the result
+    views: tuple[tuple[Shape, Shape, int], ...]  # grouped: those of q, k, v, any angles and the result
     mask: tuple[Shape, Shape, int] | None
     scores: Shape  # without the keys
     causal: bool
     scale: float
+    interleaved: bool
 
     def __call__(self, held: Sequence[Tensor], keys: int, *buffers: Buffer) -> None:
-        q, k, v, out = [Tensor(b, *view) for b, view in zip((*buffers[:3], buffers[-1]), self.views, strict=True)]
+        "`buffers` are those of the mask, if there is one, and of `views`."
+        shapes = tuple([t.shape for t in held])
+        by_shortcut((self, shapes, keys), partial(self.run, shapes, keys), [*[t.buffer for t in held], *buffers])
+
+    def run(self, held: Sequence[Shape], keys: int, *buffers: Buffer) -> None:
+        q, k, v, *angles, out = [Tensor(b, *w) for b, w in zip(buffers[-len(self.views) :], self.views, strict=True)]
         new, mask = (k, v) if held else (), None
         if held:
-            k, v = [Tensor(t.buffer, *_grouped((*t.shape[:-2], keys, t.shape[-1]), t.strides, 1)) for t in held]
+            views = [_grouped((*shape[:-2], keys, shape[-1]), dense_strides(shape), 1) for shape in held]
+            k, v = Tensor(buffers[0], *views[0]), Tensor(buffers[1], *views[1])
         if self.mask:
             view = _mask_view(*self.mask[:2], (*self.scores, keys), may_be_longer=bool(held))
-            mask = Tensor(buffers[3], *_grouped(*view, q.shape[-3]), self.mask[2])
-        if keys and 0 not in out.shape:
-            attend(Problem(out, q, k, v, mask, keys - q.shape[-2] if self.causal else keys, self.scale, new))
-        else:
-            apply("x", {"x": 0.0}, out)
-            write_last(new, (k, v))
+            mask = Tensor(buffers[len(held)], *_grouped(*view, q.shape[-3]), self.mask[2])
+        diagonal = keys - q.shape[-2] if self.causal else keys
+        attend(Problem(out, q, k, v, mask, diagonal, self.scale, new, tuple(angles), self.interleaved))
 
-# %% ../../../nbs/gpu/nn/08_attention.ipynb #918ef8fd
+# %% ../../../nbs/gpu/nn/08_attention.ipynb #4d7f5615
+@lru_cache(1024)
+def _angle_view(shape: Shape, strides: Shape, q: Shape, k: Shape) -> tuple[Shape, Shape]:
+    "The grouped view of cosines or sines."
+    if not (shape and 0 < 2 * shape[-1] <= q[-1] and q[-2] == k[-2]):
+        raise ValueError(f"rotary needs as many keys as queries and at most an angle a pair: got {q}, {k} and {shape}")
+    *batch, token, pair = broadcast(shape, strides, (*q[:-3], q[-2], shape[-1]))
+    return (*q[:-3], k[-3] if len(k) > 2 else 1, 1, q[-2], shape[-1]), (*batch, 0, 0, token, pair)
+
+# %% ../../../nbs/gpu/nn/08_attention.ipynb #05dc0537
 def attention(
     q: Any,  # `(..., heads, queries, size)`
     k: Any,  # `(..., key heads, keys, size)`, where the key heads divide the heads
@@ -95,20 +108,26 @@ def attention(
     causal: bool = False,  # whether the last query sees every key, and each earlier one a key fewer
     scale: float | None = None,  # of the scores; by default `size ** -0.5`
     cache: KVCache | None = None,  # earlier keys and values, which `k` and `v` join
+    rotary: tuple[Any, Any] | None = None,  # `cos` and `sin` of `(..., queries, size / 2)`, to turn `q` and `k` by
+    interleaved: bool = False,  # as in `gpu.rope`
 ) -> Tensor:
     "`softmax(q @ k.mT * scale) @ v` for each head, of shape `(..., heads, queries, value size)`."
-    given = [_compact(q), _compact(k), _compact(v), *(() if mask is None else (_mask(mask),))]
-    shapes = [t.shape for t in given[:3]]
-    group, shape, strides = _result(*shapes)
-    factor = shapes[0][-1] ** -0.5 if scale is None else float(scale)
+    q, k, v, angles = _compact(q), _compact(k), _compact(v), [] if rotary is None else [*map(_compact, rotary)]
+    group, shape, strides = _result(q.shape, k.shape, v.shape)
+    factor = q.shape[-1] ** -0.5 if scale is None else float(scale)
     if not abs(factor) < 1e38 or not isinstance(cache, KVCache | None):
         raise ValueError(f"attention needs a finite scale and a gpu.KVCache or None, got {scale} and {cache!r}")
-    out = Tensor(device().allocate(4 * math.prod(shape)), shape, strides)
-    groups = zip((*given[:3], out), (group, 1, 1, group), strict=True)
-    views = [(*_grouped(t.shape, t.strides, heads), t.offset) for t, heads in groups]
-    run = _Call(views, None if mask is None else (given[3].shape, *given[3].place[1:]), shape[:-1], causal, factor)
+    if rotary is not None and (len(angles) != 2 or angles[0].shape != angles[1].shape):
+        raise ValueError(f"rotary must be cosines and sines of one shape, not {[t.shape for t in angles]}")
+    out, masks = Tensor(device().allocate(4 * math.prod(shape)), shape, strides), [] if mask is None else [_mask(mask)]
+    views = [(*_grouped(t.shape, t.place[1], heads), t.place[2]) for t, heads in ((q, group), (k, 1), (v, 1))]
+    views += [(*_angle_view(t.shape, t.place[1], q.shape, k.shape), t.place[2]) for t in angles]
+    views.append((*_grouped(shape, strides, group), 0))
+    mask_view = (masks[0].shape, *masks[0].place[1:]) if masks else None
+    run = _Call(tuple(views), mask_view, shape[:-1], bool(causal), factor, bool(interleaved))
+    reads = [t.place[0] for t in (*masks, q, k, v, *angles)]
     if cache is None:
-        run((), shapes[1][-2], *[t.buffer for t in given], out.buffer)
+        run((), k.shape[-2], *reads, out.buffer)
     else:
-        cache._extend(run, shapes[1:], [t.buffer for t in given], [out.buffer])
+        cache._extend(run, (k.shape, v.shape), reads, [out.buffer])
     return out

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .attention_kernel import MEAN, Variant, attention_kernel
 from .attention_sizes import Sizes, choose_sizes
+from .rotary import rope
 from ..ops.elementwise import apply
 from ..ops.positions import Axes, along, halves
 from ..ops.reduce import empty_states, merge_states
@@ -23,7 +24,7 @@ from ..tensors.tensor import Tensor
 
 # %% ../../../nbs/gpu/nn/06_attention_dispatch.ipynb #6cc0b2df
 class Problem(NamedTuple):
-    "Attention on operands that are not empty."
+    "One call of attention."
 
     out: Tensor  # group, queries, value size
     q: Tensor  # group, queries, key size
@@ -33,6 +34,8 @@ class Problem(NamedTuple):
     diagonal: int  # query i sees the keys up to i + diagonal
     scale: float
     new: tuple[Tensor, ...] = ()  # keys and values that must first be written to the ends of `k` and `v`
+    angles: tuple[Tensor, ...] = ()  # 1, queries, pairs: cosines and sines by which `q` and the new keys must be turned
+    interleaved: bool = False
     to_states: bool = False  # whether `out` gets states
 
 # %% ../../../nbs/gpu/nn/06_attention_dispatch.ipynb #7b86b6a3
@@ -65,11 +68,21 @@ def _launch(p: Problem, sizes: Sizes, vectors: bool, target: Device) -> None:
     per_split = -(-keys // (max(wanted, 1) * sizes.tile)) * sizes.tile
     splits = -(-keys // per_split)
     states = empty_states(MEAN, (splits, *out.shape)) if splits > 1 else None
-    arrays = [p.q, *(() if p.mask is None else (p.mask,)), *p.new, p.k, p.v, out if states is None else states]
+    arrays = [
+        p.q,
+        *(() if p.mask is None else (p.mask,)),
+        *p.new,
+        *p.angles,
+        p.k,
+        p.v,
+        out if states is None else states,
+    ]
     bindings, offsets = zip(*[t.window() for t in arrays], strict=True)
     views = tuple([t.place[1][-len(shape) :] for t in arrays])
     form = (vectors, None if p.mask is None else p.mask.buffer.meaning, bool(p.new), p.to_states or splits > 1)
-    kernel, params = _plan(sizes, shape, views, 4 * size, *form)
+    kernel, params = _plan(
+        sizes, shape, views, 4 * size, *form, p.angles[0].shape[-1] if p.angles else 0, p.interleaved
+    )
     old = keys - p.new[0].shape[-2] if p.new else 0
     kernel((splits, tiles, heads), bindings, (*params, *offsets, keys, old, per_split, min(p.diagonal, keys), p.scale))
     if states is not None:
@@ -117,14 +130,29 @@ def write_last(new: Sequence[Tensor], held: Sequence[Tensor]) -> None:
         apply("x", {"x": tokens}, room[..., room.shape[-2] - tokens.shape[-2] :, :])
 
 
+def _prepared(p: Problem) -> Problem:
+    "`p` with nothing left for the kernel to turn or to write."
+    if p.angles:
+        q, k = (rope(x, p.angles[0], p.angles[1], p.interleaved) for x in (p.q, p.new[0] if p.new else p.k))
+        p = p._replace(q=q, new=(k, p.new[1])) if p.new else p._replace(q=q, k=k)
+    write_last(p.new, (p.k, p.v))
+    return p._replace(new=(), angles=(), interleaved=False)
+
+# %% ../../../nbs/gpu/nn/06_attention_dispatch.ipynb #799fba53
 def attend(p: Problem) -> None:
     "Fill `p.out`."
+    if not (p.out.size and p.k.size):
+        apply("x", {"x": 0.0}, _prepared(p).out)
+        return
+    p = p if p.new else _prepared(p)
     target, (*_, group, queries, key_size), (_, (*steps, step), offset) = device(), p.q.shape, p.k.place
     sizes = _sizes(target, min(group * queries, 256), key_size, p.v.shape[-1])
     axis, vectors = _axis_to_cut(p, sizes, target), step == 1 and math.gcd(key_size, offset, *steps) % 4 == 0
-    if p.new and not (axis is None and vectors and group * queries <= sizes.rows and p.new[0].fits and p.new[1].fits):
-        write_last(p.new, (p.k, p.v))
-        p = p._replace(new=())
+    arrays = 4 + (p.mask is not None) + len(extra := (*p.new, *p.angles))
+    has_room = arrays <= target.limits["max-storage-buffers-per-shader-stage"] and all(t.fits for t in extra)
+    if p.new and not (axis is None and vectors and has_room and group * queries <= sizes.rows):
+        p = _prepared(p)
+        axis = _axis_to_cut(p, sizes, target)
     if axis is None:
         _launch(p, sizes, vectors, target)
     else:

@@ -6,7 +6,8 @@
 __all__ = ['MEAN', 'Variant', 'attention_kernel']
 
 # %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #4f616cc8
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import product
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from ..matmul.gemm import indented
 from .attention_sizes import Sizes
 from .norms import FADE_AND_ADD, LOWEST
 from ..ops.positions import locators
-from ..ops.reduce import Reduction
+from ..ops.reduce import Reduction, ceil2
 from ..ops.wgsl_math import definitions
 from ..runtime.kernel import Kernel
 
@@ -34,6 +35,8 @@ class Variant(NamedTuple):
     mask: str | None  # the `dtype` of the mask
     appends: bool  # whether it first writes the newest keys and values
     to_states: bool
+    pairs: int = 0  # of each query and new key that it turns, as `gpu.rope` does
+    interleaved: bool = False
 
 # %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #f22b4624
 _READING = """
@@ -59,6 +62,36 @@ _VECTOR = "return k[(at >> 2u) + min(i32(quad), {last})];"
 _GATHERED = "let i = at + columns(quad) * params.k_steps.z; return vec4(k[i.x], k[i.y], k[i.z], k[i.w]);"
 
 # %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #321491bd
+_QUAD = """
+fn {name}_values(at: i32, columns: vec4<i32>) -> vec4<f32> {{
+    let i = at + columns * params.{name}_steps.z;
+    return vec4({name}[i.x], {name}[i.y], {name}[i.z], {name}[i.w]);
+}}
+"""
+_TURNED = """
+fn {name}_quad(at: i32, head: u32, token: i32, quad: u32) -> vec4<f32> {{
+    let c = min(columns(quad), vec4(2 * {pairs} - 1));
+    let partner = {partner};
+    let cosine = cosines_values(params.cosines_offset + cosines_batch(head) + token * params.cosines_steps.y, {pair});
+    let sine = sines_values(params.sines_offset + sines_batch(head) + token * params.sines_steps.y, {pair});
+    let x = {name}_values(at, columns(quad));
+    return select(x, x * cosine + {name}_values(at, partner) * select(sine, -sine, c < partner), c == columns(quad));
+}}
+"""
+_PLAIN = """
+fn {name}_quad(at: i32, head: u32, token: i32, quad: u32) -> vec4<f32> {{ return {name}_values(at, columns(quad)); }}
+"""
+
+
+def _quad_readers(v: Variant) -> str:
+    partner, pair = (
+        ("c ^ vec4(1)", "c / 2") if v.interleaved else (f"(c + {v.pairs}) % {2 * v.pairs}", f"c % {v.pairs}")
+    )
+    template, fields = _QUAD + (_TURNED if v.pairs else _PLAIN), dict(pairs=v.pairs, partner=partner, pair=pair)
+    source = "".join(template.format(name=name, **fields) for name in ("q", "new_k")[: 1 + v.appends])
+    return source + "".join(_QUAD.format(name=name) for name in ("cosines", "sines") if v.pairs)
+
+# %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #2db9de40
 _START = """
 @compute @workgroup_size({s.threads})
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {{
@@ -69,12 +102,6 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let stop = min(min(start + params.per_split, params.keys), last_seen + 1);
     {starts}
     {append}
-    for (var i = thread; i < {s.rows}u * {s.quads}u; i += {s.threads}u) {{
-        let quad = i % {s.quads}u;
-        let at = q_start + row_at(first_row + i / {s.quads}u, params.q_steps) + columns(quad) * params.q_steps.z;
-        let values = vec4(q[at.x], q[at.y], q[at.z], q[at.w]) * params.scale;
-        queries[i + i / {s.quads}u] = select(vec4(0.0), values, 4u * quad + vec4(0u, 1u, 2u, 3u) < vec4({s.key_size}u));
-    }}
     let team = thread / {s.lanes}u;
     let lane = thread % {s.lanes}u;
     let row = thread % {s.rows}u;
@@ -87,14 +114,13 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 
 # %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #56489a36
 _APPEND = """for (var key = max(start, params.old); key < stop; key++) {{
-        for (var i = thread; i < {quads}u; i += {s.threads}u) {{
-            let at = new_k_start + (key - params.old) * params.new_k_steps.y + columns(i) * params.new_k_steps.z;
-            let quad = vec4(new_k[at.x], new_k[at.y], new_k[at.z], new_k[at.w]);
-            k[((k_start + key * params.k_steps.y) >> 2u) + i32(i)] = quad;
-        }}
-        for (var i = i32(thread); i < {s.value_size}; i += {s.threads}) {{
-            let at = new_v_start + (key - params.old) * params.new_v_steps.y + i * params.new_v_steps.z;
-            v[v_start + key * params.v_steps.y + i] = new_v[at];
+        let token = key - params.old;
+        for (var i = thread; i < max({quads}u, {s.value_size}u); i += {s.threads}u) {{
+            let quad = new_k_quad(new_k_start + token * params.new_k_steps.y, group.z, token, i);
+            let column = min(i32(i), {s.value_size} - 1);
+            let value = new_v[new_v_start + token * params.new_v_steps.y + column * params.new_v_steps.z];
+            if i < {quads}u {{ k[((k_start + key * params.k_steps.y) >> 2u) + i32(i)] = quad; }}
+            if i < {s.value_size}u {{ v[v_start + key * params.v_steps.y + column] = value; }}
         }}
     }}
     storageBarrier();"""
@@ -103,6 +129,13 @@ _APPEND = """for (var key = max(start, params.old); key < stop; key++) {{
 _LOOP = """
     for (var first = start; first < stop; first += {s.tile}) {{
         {loads}
+        for (var i = thread; first == start && i < {s.rows}u * {s.quads}u; i += {s.threads}u) {{
+            let quad = i % {s.quads}u;
+            let own = first_row + i / {s.quads}u;
+            let values = q_quad(q_start + row_at(own, params.q_steps), group.z, query_of(own), quad) * params.scale;
+            let exists = 4u * quad + vec4(0u, 1u, 2u, 3u) < vec4({s.key_size}u);
+            queries[i + i / {s.quads}u] = select(vec4(0.0), values, exists);
+        }}
         workgroupBarrier();
         {score}
         workgroupBarrier();
@@ -127,33 +160,45 @@ def _keys_of(s: Sizes) -> list[str]:
     return [f"lane / {s.parts}u + {first}u" for first in range(0, s.tile, s.lanes // s.parts)]
 
 
-def _key_loads(s: Sizes, turn: str) -> Iterable[str]:
+def _key_loads(s: Sizes, i: int, turn: str) -> Iterable[str]:
     for c, key in enumerate(_keys_of(s)):
         at = f"k_start + min(first + i32({key}), stop - 1) * params.k_steps.y"
-        yield f"let k{c}_{turn} = key_quad({at}, u32({turn}) * {s.parts}u + lane % {s.parts}u);"
+        yield f"let k{c}_{i} = key_quad({at}, {turn} * {s.parts}u + lane % {s.parts}u);"
 
 
-def _value_loads(s: Sizes, turn: str) -> Iterable[str]:
+def _value_loads(s: Sizes, i: int, turn: str) -> Iterable[str]:
     for c in range(0, s.value_size, s.lanes):
         column = f"min(i32(lane) + {c}, {s.value_size - 1}) * params.v_steps.z"
-        yield f"let v{c}_{turn} = v[v_start + min(first + i32({turn}), stop - 1) * params.v_steps.y + {column}];"
+        yield f"let v{c}_{i} = v[v_start + min(first + i32({turn}), stop - 1) * params.v_steps.y + {column}];"
 
-
-def _is_written_out(s: Sizes) -> bool:
+# %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #67d72c72
+def _loads_at_once(s: Sizes) -> bool:
     return s.teams == 1 and s.tile * (s.key_size + s.value_size) <= 128 * s.lanes
+
+
+def _turns(s: Sizes, count: int, ahead: int, loads: Callable, work: Callable) -> Iterable[str]:
+    "Statements that do `work` for each of `count` turns, in batches of up to `ahead` whose `loads` come first."
+    if _loads_at_once(s):
+        yield from (line for i in range(count) for line in ("{", *work(i, f"{i}u"), "}"))
+        return
+    batch = range(math.gcd(count, max(ahead, 1)))
+    yield f"for (var turn = 0u; turn < {count}u; turn += {len(batch)}u) {{"
+    yield from (line for i in batch for line in loads(s, i, f"(turn + {i}u)"))
+    yield from (line for i in batch for line in ("{", *work(i, f"(turn + {i}u)"), "}"))
+    yield "}"
 
 # %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #5c6cca78
 def _score(s: Sizes) -> Iterable[str]:
-    rows, keys, turns = range(s.team_rows), _keys_of(s), s.quads // s.parts
-    yield " ".join(f"var dot{r}_{c} = 0.0;" for r, c in product(rows, range(len(keys))))
-    for turn in map(str, range(turns)) if _is_written_out(s) else ["turn"]:
-        yield "{" if _is_written_out(s) else f"for (var turn = 0u; turn < {turns}u; turn++) {{"
-        yield from () if _is_written_out(s) else _key_loads(s, turn)
+    rows, keys = range(s.team_rows), _keys_of(s)
+
+    def work(i: int, turn: str) -> Iterable[str]:
         for r in rows:
-            at = f"(team * {s.team_rows}u + {r}u) * {s.quads + 1}u + u32({turn}) * {s.parts}u + lane % {s.parts}u"
+            at = f"(team * {s.team_rows}u + {r}u) * {s.quads + 1}u + {turn} * {s.parts}u + lane % {s.parts}u"
             yield f"let q{r} = queries[{at}];"
-            yield from (f"dot{r}_{c} = add_dot(q{r}, k{c}_{turn}, dot{r}_{c});" for c in range(len(keys)))
-        yield "}"
+            yield from (f"dot{r}_{c} = add_dot(q{r}, k{c}_{i}, dot{r}_{c});" for c in range(len(keys)))
+
+    yield " ".join(f"var dot{r}_{c} = 0.0;" for r, c in product(rows, range(len(keys))))
+    yield from _turns(s, s.quads // s.parts, s.ahead // (4 * len(keys)), _key_loads, work)
     for (c, key), r in product(enumerate(keys), rows):
         quad = f"(lane % {s.parts}u * {s.tile}u + {key}) * {s.pitch // 4}u + team * {s.team_rows // 4}u"
         yield f"scores[4u * ({quad}) + {r}u] = dot{r}_{c};"
@@ -183,13 +228,13 @@ def _sums(s: Sizes) -> list[tuple[int, int]]:
 def _add(s: Sizes) -> Iterable[str]:
     for r, c in _sums(s):
         yield f"sum{r}_{c} *= vec4({', '.join(f'of_rows[team * {s.team_rows}u + {r + i}u]' for i in range(4))});"
-    for turn in map(str, range(s.tile)) if _is_written_out(s) else ["turn"]:
-        yield "{" if _is_written_out(s) else f"for (var turn = 0u; turn < {s.tile}u; turn++) {{"
-        yield from () if _is_written_out(s) else _value_loads(s, turn)
+
+    def work(i: int, turn: str) -> Iterable[str]:
         for r in range(0, s.team_rows, 4):
-            yield f"let w{r} = four_scores(u32({turn}) * {s.pitch // 4}u + team * {s.team_rows // 4}u + {r // 4}u);"
-        yield from (f"sum{r}_{c} = fma(w{r}, vec4(v{c}_{turn}), sum{r}_{c});" for r, c in _sums(s))
-        yield "}"
+            yield f"let w{r} = four_scores({turn} * {s.pitch // 4}u + team * {s.team_rows // 4}u + {r // 4}u);"
+        yield from (f"sum{r}_{c} = fma(w{r}, vec4(v{c}_{i}), sum{r}_{c});" for r, c in _sums(s))
+
+    yield from _turns(s, s.tile, s.ahead // ceil2(-(-s.value_size // s.lanes)), _value_loads, work)
 
 # %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #1d7c12e7
 _END = """
@@ -217,9 +262,9 @@ fn store(start: i32, first_row: u32, row: u32, column: u32, sum: f32) {{
 # %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #716c32e5
 def _source(v: Variant, names: list[str]) -> str:
     s, (masked, weigh), loads = v.sizes, _weights(v.sizes, v.mask), []
-    if _is_written_out(s):
-        loads += [line for turn in range(s.quads // s.parts) for line in _key_loads(s, str(turn))]
-        loads += [line for turn in range(s.tile) for line in _value_loads(s, str(turn))]
+    if _loads_at_once(s):
+        loads += [line for i in range(s.quads // s.parts) for line in _key_loads(s, i, f"{i}u")]
+        loads += [line for i in range(s.tile) for line in _value_loads(s, i, f"{i}u")]
     store = f"store(out_split, first_row, team * {s.team_rows}u + {{}}u, lane + {{}}u, {{}});"
     steps = dict(loads=loads, score=_score(s), masked=masked, weigh=weigh, add=_add(s))
     return (_READING + _START + _LOOP + _END).format(
@@ -237,10 +282,11 @@ def _source(v: Variant, names: list[str]) -> str:
 # %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #080e9e48
 @cache
 def attention_kernel(v: Variant) -> Kernel:
-    "The kernel whose arrays are `q`, any mask, any new keys and values, `k`, `v` and `out`."
-    names = ["q", *["mask"] * bool(v.mask), *["new_k", "new_v"] * v.appends, "k", "v", "out"]
+    "The kernel whose arrays are `q`, any mask, any new keys and values and their angles, `k`, `v` and `out`."
+    names = ["q", *["mask"] * bool(v.mask), *["new_k", "new_v"] * v.appends, *["cosines", "sines"] * bool(v.pairs)]
+    names += ["k", "v", "out"]
     source, params = locators("batch", v.ndim, names)
-    source += _source(v, names)
+    source += _quad_readers(v) + _source(v, names)
     params |= {f"{name}_steps": "vec4<i32>" for name in names} | dict.fromkeys(("rows", "group", "tiles"), "u32")
     params |= {f"{name}_offset": "i32" for name in names}
     params |= dict.fromkeys(("keys", "old", "per_split", "diagonal"), "i32") | {"scale": "f32"}

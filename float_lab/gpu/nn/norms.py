@@ -18,7 +18,7 @@ from ..tensors.tensor import Tensor, operand
 # %% ../../../nbs/gpu/nn/01_norms.ipynb #27014f1f
 LOWEST = "-0x1.fffffep127f"
 FADE_AND_ADD = """
-    var s = a * exp(max(a.x - max(a.x, b.x), -200.0)) + b * exp(max(b.x - max(a.x, b.x), -200.0));
+    var s = select(b, a, a.x > b.x) + select(a, b, a.x > b.x) * exp(max(-abs(a.x - b.x), -200.0));
     s.x = max(a.x, b.x);
     return s;"""
 _LIFT = f"select(vec2({LOWEST}, nan_if(rank(x) != -0x7f800000, 0.0)), vec2(x, 1.0), is_finite(x))"

@@ -115,7 +115,7 @@ def _kernel(form: Form, team: Team, row_ndim: int, term_ndim: int) -> Kernel:
     words = ", ".join(f"data[at + {word}]" for word in range(r.words))
     lift = f"bitcast<State>(vec{r.words}({words}))" if form.from_states else r.lift
     steps = [f"let s{i} = lift(row, min(k + {i * team.sharing}u, stop - 1u));" for i in ahead]
-    steps += [f"if k + {i * team.sharing}u < stop {{ s = merge(s, s{i}); }}" for i in ahead]
+    steps += [f"s = merge(s, select(State({r.empty}), s{i}, k + {i * team.sharing}u < stop));" for i in ahead]
     stored = [f"s[{word}]" for word in range(r.words)] if form.to_states else [r.finish]
     store = " ".join(f"out[at + {i}] = bitcast<u32>({value});" for i, value in enumerate(stored))
     fields = dict(team=team, lift=lift, empty=r.empty, words=r.words, store=store)
@@ -128,7 +128,7 @@ def _kernel(form: Form, team: Team, row_ndim: int, term_ndim: int) -> Kernel:
     return Kernel(source + definitions(source), {"data": "u32"}, {"out": "u32"}, params, checks=False, name="reduction")
 
 # %% ../../../nbs/gpu/ops/09_reduce.ipynb #7a3bd5db
-THREADS, AHEAD, _BUSY, _MOST_TERMS = 256, 8, 1 << 18, 512
+THREADS, AHEAD, _BUSY, _MOST_TERMS = 256, 8, 1 << 20, 512
 
 
 def floor2(n: int) -> int:
@@ -143,11 +143,10 @@ def ceil2(n: int) -> int:
 
 def _share_out(rows: int, terms: int, neighbours: bool, busy: int) -> tuple[Team, int]:
     "The team, and the terms in a split."
-    wanted = max(min(max(busy // rows, THREADS if neighbours else 1), terms // AHEAD), -(-terms // _MOST_TERMS), 1)
-    if neighbours and busy < rows * wanted:  # longer shares make the team's merge count for less
-        wanted = max(wanted // 4, min(wanted, 8), -(-terms // _MOST_TERMS))
-    sharing = min(floor2(wanted), THREADS if neighbours else THREADS // min(ceil2(rows), 32))
-    splits = max(wanted // sharing if terms > 32 * sharing else 1, -(-terms // (_MOST_TERMS * sharing)))
+    widest = THREADS if neighbours else THREADS // min(ceil2(rows), 32 if terms < 1024 else 128)
+    wanted = max(busy // rows, terms // 64, 8 if neighbours else 1)
+    sharing = min(floor2(wanted), ceil2(-(-terms // AHEAD)), widest)
+    splits = max(min(busy // (rows * sharing), terms // (32 * sharing)), -(-terms // (_MOST_TERMS * sharing)))
     team = Team(THREADS, sharing, neighbours, min(ceil2(-(-terms // sharing)), AHEAD))
     return team, -(-terms // (splits * sharing * team.ahead)) * sharing * team.ahead
 
