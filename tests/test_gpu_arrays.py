@@ -91,6 +91,17 @@ def test_truth_values():
         t & t
 
 
+def test_fetched_values_are_those_of_their_own_moment():
+    x, waits = normal(3, 5), []
+    for i in range(6):  # each buffer goes back to the pool, and is written again before its download is awaited
+        waits.append((gpu.tensor(x) + i).T.fetch())
+    gpu.tensor(x).fetch()  # one that nobody waits for
+    assert all(np.array_equal(wait(), x.T + i) for i, wait in [*enumerate(waits)][::-1] * 2)
+    assert gpu.argmax(x).fetch()() == x.argmax() and gpu.tensor(x)[:0].fetch()().shape == (0, 5)
+    with pytest.raises(RuntimeError, match="cannot read values"):
+        gpu.record(lambda t: t.fetch(), x)
+
+
 def test_numpy_functions_still_give_arrays():
     x = normal(3, 4)
     for name in ("sum", "mean", "max", "min", "argmax", "var", "std", "prod", "any", "all"):

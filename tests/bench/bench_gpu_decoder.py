@@ -1,10 +1,10 @@
 """One token through a whole decoder with 4-bit weights, beside torch on CUDA, by the wall clock.
 
-A token starts on the host and ends there. Both sides join the weights of q, k and v, and of gate and up, and neither
+Every token's result is downloaded. Either the host waits for it before it starts the next token, or the result feeds
+the next token on the GPU, as in generating text, and is awaited once that token has been queued. Both sides join the weights of q, k and v, and of gate and up, and neither
 has an output head. torch has bf16 activations and a bf16 cache; ours are float32.
 """
 
-import statistics
 import time
 from functools import cache
 from typing import NamedTuple
@@ -111,15 +111,20 @@ class Decoder:
             each.truncate(self.context)
         return y
 
-    def token_seconds(self, step):
-        times = []
+    def token_seconds(self, step, overlapped=False):
+        shortcuts.known.clear()  # every length must be met for the first time
+        ends, y = [], gpu.tensor(self.x)
         for position in range(self.context, self.context + TOKENS):
-            start = time.perf_counter()
-            step(self.x, [position]).numpy()
-            times.append(time.perf_counter() - start)
+            if overlapped:
+                arrived, y = y.fetch(), step(y, [position])
+                arrived()
+            else:
+                step(self.x, [position]).numpy()
+            ends.append(time.perf_counter())
+        assert np.isfinite(y.numpy()).all()
         for each in self.caches:
             each.truncate(self.context)
-        return statistics.median(times)
+        return float(np.median(np.diff(ends)))
 
     def torch_operands(self, **options):
         cos, sin = np.cos(self.angles), np.sin(self.angles)
@@ -167,12 +172,20 @@ def torch_seconds(decoder):
         step(layer)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             y = step(layer)
-        return timed(lambda: graph.replay() or y)
+
+        def overlapped():
+            host.copy_(y, non_blocking=True)
+            (arrived := torch.cuda.Event()).record()
+            graph.replay()
+            arrived.synchronize()
+
+        return seconds(overlapped), timed(lambda: graph.replay() or y)
 
     graphs = {"torch, CUDA graph": graphed(torch_layer)}
     if wanted("compiled"):
         graphs["torch.compile, CUDA graph"] = graphed(torch.compile(torch_layer, dynamic=False, fullgraph=True))
-    return graphs, {"torch, Python loop": timed(lambda: step(torch_layer))}
+    loop = {"torch, Python loop": timed(lambda: step(torch_layer))}
+    return [*({name: times[i] for name, times in graphs.items()} for i in (0, 1)), loop]
 
 
 if __name__ == "__main__":
@@ -181,10 +194,12 @@ if __name__ == "__main__":
         replay = gpu.record(decoder.step, decoder.x, [0])
         decoder.check(replay)
         with torch.no_grad():
-            graphs, loop = torch_seconds(decoder) if CUDA else ({}, {})
-        case, aim = f"{name}, {context:,} tokens", dict(against="torch, CUDA graph", target=1.5) if CUDA else {}
-        report("one token, replayed", case, decoder.token_seconds(replay), graphs, **aim)
-        shortcuts.known.clear()  # the loop must meet its lengths for the first time too
-        ours = decoder.token_seconds(decoder.step)
-        report("one token, in a Python loop", case, ours, loop, target=1 if CUDA else None)
+            peers = torch_seconds(decoder) if CUDA else [{}] * 3
+        ways = {
+            "a token, replayed while the last one downloads": (decoder.token_seconds(replay, overlapped=True), 1.5),
+            "a token, replayed and awaited": (decoder.token_seconds(replay), 1.5),
+            "a token, in a Python loop": (decoder.token_seconds(decoder.step), 1),
+        }
+        for (group, (ours, target)), theirs in zip(ways.items(), peers, strict=True):
+            report(group, f"{name}, {context:,} cached tokens", ours, theirs, target=target if CUDA else None)
     save("gpu_decoder", gpu.device().name)

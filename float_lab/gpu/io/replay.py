@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -198,6 +199,9 @@ def _rebuilder(result: Any, place_of: Callable[[Buffer], Any]) -> Callable[[dict
     return view
 
 # %% ../../../nbs/gpu/io/04_replay.ipynb #b89dfc5b
+_EARLY = frozenset(accumulate(range(12, 64, 4)))
+
+
 class Replay:
     "A recorded chain of ops. Call it with inputs of the shapes and formats that it was recorded with."
 
@@ -247,7 +251,7 @@ class Replay:
         with target.lock:  # held throughout, because all replays share the scratch buffers
             target.admit(*now.values())
             now |= {slot: target.allocate(slot.nbytes) for slot in self._outputs}
-            early = (4, 16) if len(self._steps) > target.batch else ()
+            early = _EARLY if len(self._steps) > target.batch and wgpu_private.is_idle(target.wgpu) else ()
             for number, (run, places, prepared) in enumerate(self._steps):
                 if number in early:
                     target.flush()

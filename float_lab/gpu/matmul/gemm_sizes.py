@@ -84,10 +84,10 @@ RATES = {
     Tiles(16, 16, 16, 4, 4): (3, 11),
 }
 INTEGER_RATES = {
-    Tiles(128, 128, 32, 8, 8, integers=True): (90, 90),
-    Tiles(64, 128, 32, 8, 4, integers=True): (70, 80),
-    Tiles(64, 64, 32, 4, 4, integers=True): (50, 70),
-    Tiles(32, 64, 64, 4, 4, integers=True): (35, 55),
+    Tiles(128, 128, 64, 4, 8, integers=True): (89, 89),
+    Tiles(64, 128, 32, 8, 4, integers=True): (68, 83),
+    Tiles(64, 64, 64, 4, 4, integers=True): (55, 79),
+    Tiles(32, 64, 64, 4, 4, integers=True): (40, 76),
 }
 _CORES = 132
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)

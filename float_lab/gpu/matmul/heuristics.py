@@ -125,7 +125,7 @@ def default_choice(target: Device, layout: Layout, m: int) -> Choice:
     return next((sizes for sizes in options if fits(sizes, layout, target)), None) or candidate_tiles(m, n, k)[0]
 
 # %% ../../../nbs/gpu/matmul/10_heuristics.ipynb #cd3df190
-_INTEGERS_FROM = 17  # rows
+_INTEGERS_FROM = 16  # rows
 
 
 @lru_cache(maxsize=1024)

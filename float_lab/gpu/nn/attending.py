@@ -8,8 +8,9 @@ __all__ = ['attention']
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #a830b0d0
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...core.arrays import as_array
 from .attention_dispatch import Problem, attend
@@ -21,7 +22,6 @@ from ..tensors.strides import Shape, broadcast, dense_strides
 from ..tensors.tensor import Tensor, operand
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #7f9a36be
-@lru_cache(1024)
 def _result(q: Shape, k: Shape, v: Shape) -> tuple[int, Shape, Shape]:
     "The heads in a group, and the shape and the strides of the result."
     check_pair(k, v)
@@ -47,7 +47,6 @@ def _compact(x: Any) -> Tensor:
     return x.copy() if strides and 8 * x.shape[-1] * abs(strides[-1]) > buffer.device.max_binding else x
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #1a4af669
-@lru_cache(4096)
 def _grouped(shape: Shape, strides: Shape, group: int) -> tuple[Shape, Shape]:
     heads, step = (shape[-3], strides[-3]) if len(shape) > 2 else (1, 0)
     return (*shape[:-3], heads // group, group, *shape[-2:]), (*strides[:-3], step * group, step, *strides[-2:])
@@ -64,10 +63,11 @@ def _mask_view(shape: Shape, strides: Shape, scores: Shape, may_be_longer: bool)
         raise ValueError(f"a mask of {given} does not broadcast to the scores, {scores}") from None
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #39952e91
-class _Call(NamedTuple):
+@dataclass(eq=False)
+class _Call:
     views: tuple[tuple[Shape, Shape, int], ...]  # grouped: those of q, k, v, any angles and the result
     mask: tuple[Shape, Shape, int] | None
-    scores: Shape  # without the keys
+    result: tuple[Shape, Shape]  # the shape and strides that the caller gets
     causal: bool
     scale: float
     interleaved: bool
@@ -84,13 +84,12 @@ class _Call(NamedTuple):
             views = [_grouped((*shape[:-2], keys, shape[-1]), dense_strides(shape), 1) for shape in held]
             k, v = Tensor(buffers[0], *views[0]), Tensor(buffers[1], *views[1])
         if self.mask:
-            view = _mask_view(*self.mask[:2], (*self.scores, keys), may_be_longer=bool(held))
+            view = _mask_view(*self.mask[:2], (*self.result[0][:-1], keys), may_be_longer=bool(held))
             mask = Tensor(buffers[len(held)], *_grouped(*view, q.shape[-3]), self.mask[2])
         diagonal = keys - q.shape[-2] if self.causal else keys
         attend(Problem(out, q, k, v, mask, diagonal, self.scale, new, tuple(angles), self.interleaved))
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #4d7f5615
-@lru_cache(1024)
 def _angle_view(shape: Shape, strides: Shape, q: Shape, k: Shape) -> tuple[Shape, Shape]:
     "The grouped view of cosines or sines."
     if not (shape and 0 < 2 * shape[-1] <= q[-1] and q[-2] == k[-2]):
@@ -99,6 +98,20 @@ def _angle_view(shape: Shape, strides: Shape, q: Shape, k: Shape) -> tuple[Shape
     return (*q[:-3], k[-3] if len(k) > 2 else 1, 1, q[-2], shape[-1]), (*batch, 0, 0, token, pair)
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #05dc0537
+@lru_cache(1024)
+def _call(views: tuple, mask: tuple | None, causal: bool, scale: float | None, interleaved: bool) -> _Call:
+    "`views` has the shape, strides and offset of q, k, v and any angles."
+    q, k, v, *angles = (view[0] for view in views)
+    group, shape, strides = _result(q, k, v)
+    if not abs(scale := q[-1] ** -0.5 if scale is None else scale) < 1e38:
+        raise ValueError(f"the scale of attention must be finite, not {scale}")
+    if angles and (len(angles) != 2 or angles[0] != angles[1]):
+        raise ValueError(f"rotary must be cosines and sines of one shape, not {angles}")
+    grouped = [(*_grouped(*view[:2], heads), view[2]) for view, heads in zip(views, (group, 1, 1), strict=False)]
+    grouped += [(*_angle_view(*view[:2], q, k), view[2]) for view in views[3:]]
+    return _Call((*grouped, (*_grouped(shape, strides, group), 0)), mask, (shape, strides), causal, scale, interleaved)
+
+# %% ../../../nbs/gpu/nn/08_attention.ipynb #e3295530
 def attention(
     q: Any,  # `(..., heads, queries, size)`
     k: Any,  # `(..., key heads, keys, size)`, where the key heads divide the heads
@@ -112,22 +125,15 @@ def attention(
     interleaved: bool = False,  # as in `gpu.rope`
 ) -> Tensor:
     "`softmax(q @ k.mT * scale) @ v` for each head, of shape `(..., heads, queries, value size)`."
-    q, k, v, angles = _compact(q), _compact(k), _compact(v), [] if rotary is None else [*map(_compact, rotary)]
-    group, shape, strides = _result(q.shape, k.shape, v.shape)
-    factor = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    if not abs(factor) < 1e38 or not isinstance(cache, KVCache | None):
-        raise ValueError(f"attention needs a finite scale and a gpu.KVCache or None, got {scale} and {cache!r}")
-    if rotary is not None and (len(angles) != 2 or angles[0].shape != angles[1].shape):
-        raise ValueError(f"rotary must be cosines and sines of one shape, not {[t.shape for t in angles]}")
-    out, masks = Tensor(device().allocate(4 * math.prod(shape)), shape, strides), [] if mask is None else [_mask(mask)]
-    views = [(*_grouped(t.shape, t.place[1], heads), t.place[2]) for t, heads in ((q, group), (k, 1), (v, 1))]
-    views += [(*_angle_view(t.shape, t.place[1], q.shape, k.shape), t.place[2]) for t in angles]
-    views.append((*_grouped(shape, strides, group), 0))
-    mask_view = (masks[0].shape, *masks[0].place[1:]) if masks else None
-    run = _Call(tuple(views), mask_view, shape[:-1], bool(causal), factor, bool(interleaved))
-    reads = [t.place[0] for t in (*masks, q, k, v, *angles)]
+    if cache is not None and not isinstance(cache, KVCache):
+        raise TypeError(f"cache must be a gpu.KVCache, not {type(cache).__name__}")
+    given = [*(() if mask is None else (_mask(mask),)), *map(_compact, (q, k, v, *(() if rotary is None else rotary)))]
+    reads, views = [t.place[0] for t in given], [(t.shape, *t.place[1:]) for t in given]
+    mask_view, scale = None if mask is None else views.pop(0), None if scale is None else float(scale)
+    run = _call(tuple(views), mask_view, bool(causal), scale, bool(interleaved))
+    out = device().allocate(4 * math.prod(run.result[0]))
     if cache is None:
-        run((), k.shape[-2], *reads, out.buffer)
+        run((), views[1][0][-2], *reads, out)
     else:
-        cache._extend(run, (k.shape, v.shape), reads, [out.buffer])
-    return out
+        cache._extend(run, (views[1][0], views[2][0]), reads, [out])
+    return Tensor(out, *run.result)

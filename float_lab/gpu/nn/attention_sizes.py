@@ -23,7 +23,7 @@ class Sizes(NamedTuple):
     team_rows: int  # a multiple of four
     parts: int
     tile: int  # keys
-    ahead: int = 32  # values that a thread loads before it uses any
+    ahead: int = 64  # values that a thread loads before it uses any
 
     threads = property(lambda self: self.teams * self.lanes)
     rows = property(lambda self: self.teams * self.team_rows, doc="Rows of a workgroup.")
@@ -39,10 +39,10 @@ class Sizes(NamedTuple):
 # %% ../../../nbs/gpu/nn/04_attention_sizes.ipynb #b1a94a49
 def choose_sizes(target: Device, rows: int, key_size: int, value_size: int) -> Sizes:
     "The sizes for a group with that many rows."
-    teams, width = min(ceil2(-(-rows // 4)), 8 if key_size <= 64 else 4), ceil2(value_size)
+    teams, width = min(ceil2(-(-rows // 4)), 4), ceil2(value_size)
     while teams:
-        lanes = min(max(min(width, 128) // teams, width // 8, 16), 128)
-        sizes = Sizes(key_size, value_size, teams, lanes, 4, parts=4 if teams <= 4 else 2, tile=32)
+        lanes = min(max(min(width, 128) // teams, width // 8, 32), 128)
+        sizes = Sizes(key_size, value_size, teams, lanes, 4, parts=4, tile=32)
         if sizes.threads <= 256 and value_size <= 16 * lanes and workgroup_fits(sizes.threads, sizes.nbytes, target):
             return sizes
         teams //= 2

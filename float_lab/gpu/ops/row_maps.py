@@ -35,14 +35,11 @@ RMS = RowMap(SUM._replace(lift="vec2(x * x, 1.0)"), "x * inverseSqrt(s0 / s1 + e
 _MAIN = """
 fn lift(x: f32) -> State {{ return {lift}; }}
 
-fn mapped(k: i32, x: f32, s: State) -> f32 {{
+fn store(row: u32, k: u32, x: f32, s: State) {{
+    if row >= params.rows || k >= params.terms {{ return; }}
     let eps = params.eps;
     {names}
-    return {expression};
-}}
-
-fn store(row: u32, k: u32, y: f32) {{
-    if row < params.rows && k < params.terms {{ out[params.out_offset + out_row(row) + i32(k) * params.out_step] = y; }}
+    out[params.out_offset + out_row(row) + i32(k) * params.out_step] = {expression};
 }}
 
 @compute @workgroup_size({team.threads})
@@ -64,13 +61,11 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 @cache
 def _kernel(m: RowMap, vectors: tuple[str, ...], team: Team, ndim: int) -> Kernel:
     r, terms = m.reduction, list(enumerate(f"k + {i * team.sharing}u" for i in range(team.ahead)))
-    gather = [
-        f"let k{i} = i32(min({k}, params.terms - 1u)); let x{i} = data[start + k{i} * params.x_step];" for i, k in terms
-    ]
-    gather += [f"s = merge(s, select(State({r.empty}), lift(x{i}), {k} < params.terms));" for i, k in terms]
-    stores = [f"let y{i} = mapped(k{i}, x{i}, s);" for i, _ in terms] + [f"store(row, {k}, y{i});" for i, k in terms]
+    gather = [f"let x{i} = data[start + i32(min({k}, params.terms - 1u)) * params.x_step];" for i, k in terms]
+    gather += [f"if {k} < params.terms {{ s = merge(s, lift(x{i})); }}" for i, k in terms]
+    stores = [f"store(row, {k}, x{i}, s);" for i, k in terms]
     names = [f"let s{word} = s[{word}];" for word in range(r.words)]
-    names += [f"let {v} = {v}_data[params.{v}_offset + k * params.{v}_step];" for v in vectors]
+    names += [f"let {v} = {v}_data[params.{v}_offset + i32(k) * params.{v}_step];" for v in vectors]
     lines = dict(gather=gather, names=names, stores=stores)
     fields = dict(team=team, lift=r.lift, empty=r.empty, spacing=1 if team.neighbours else team.rows)
     source, params = locators("row", ndim, ("x", "out"))
@@ -94,7 +89,8 @@ def _plan(
     terms, rows, views = shape[axis], math.prod(shape) // shape[axis], [strides, dense_strides(shape)]
     side_by_side = 1 if neighbours else min(ceil2(rows), 32)
     most = min(target.limits["max-compute-invocations-per-workgroup"], target.limits["max-compute-workgroup-size-x"])
-    sharing = min(max(ceil2(-(-terms // _HELD)), min(ceil2(terms), 8)), min(most, 1024) // side_by_side)
+    wanted = ceil2(-(-terms // (_HELD if rows * terms > 1 << 20 else 4)))
+    sharing = min(max(wanted, min(ceil2(terms), 8)), min(most, 1024) // side_by_side)
     held = -(-terms // sharing)
     if held > _MOST_HELD or axis_to_cut(shape, views, target.max_binding // 4) is not None:
         return None

@@ -66,7 +66,7 @@ class Device:
         self.batch: float = BATCH
         self.arena = raw.create_buffer(size=ARENA + MAX_PARAMS, usage="UNIFORM|COPY_SRC|COPY_DST")
         self._commands: list[wgpu_private.Dispatch | wgpu_private.Copy] = []
-        self._bytes, self._written = bytearray(), b""
+        self._bytes, self._written = bytearray(), 0
         self._stashed: dict[bytes, int] = {}
         self._submissions: deque[int] = deque(maxlen=AHEAD)
 
@@ -158,10 +158,9 @@ class Device:
 
     def encode(self) -> Any:
         "The queued commands as a command buffer. They stay queued until `start`, so an interrupt loses none."
-        if not self._written.startswith(self._bytes):  # a loop often sends the same parameters again
-            self._written = b""
-            wgpu_private.write(self.wgpu, self.arena, self._bytes)
-            self._written = bytes(self._bytes)
+        if self._written < len(self._bytes):
+            wgpu_private.write(self.wgpu, self.arena, self._bytes[self._written :], self._written)
+            self._written = len(self._bytes)
         try:
             return wgpu_private.encode(self.wgpu, self._commands)
         except wgpu.GPUError:
@@ -171,7 +170,9 @@ class Device:
     def start(self, command_buffer: Any) -> None:
         "Submit what `encode` gave. The caller has held the lock since."
         with holding_interrupts():  # the commands must be run exactly once
-            self._commands, self._bytes, self._stashed = [], bytearray(), {}
+            self._commands = []
+            if self._written > ARENA // 16:
+                self._bytes, self._written, self._stashed = bytearray(), 0, {}
             self._submissions.append(wgpu_private.submit(self.wgpu, command_buffer))
 
     def flush(self) -> int | None:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['libf', 'SPIN_SECONDS', 'unchecked_shader', 'bind_group', 'device_of', 'Dispatch', 'Copy', 'encode', 'is_valid',
-           'write', 'submit', 'wait', 'Mapping', 'unmap']
+           'write', 'submit', 'is_idle', 'wait', 'Mapping', 'unmap']
 
 # %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #e3b0cdcb
 import time
@@ -107,15 +107,21 @@ def is_valid(device: Any, command: Dispatch | Copy) -> bool:
     return True
 
 # %% ../../../nbs/gpu/runtime/02_wgpu_private.ipynb #e95a0d69
-def write(device: Any, buffer: Any, data: bytearray) -> None:
-    "Write `data` to the start of `buffer`, ahead of the next submission."
+def write(device: Any, buffer: Any, data: bytearray, start: int = 0) -> None:
+    "Write `data` to `buffer` from `start` on, ahead of the next submission."
     with ffi.from_buffer(data) as pointer:
-        libf.wgpuQueueWriteBuffer(device.queue._internal, buffer._internal, 0, pointer, len(data))
+        libf.wgpuQueueWriteBuffer(device.queue._internal, buffer._internal, start, pointer, len(data))
 
 
 def submit(device: Any, command_buffer: Any) -> int:
     "Start a command buffer, and return its number for `wait`."
     return libf.wgpuQueueSubmitForIndex(device.queue._internal, 1, [command_buffer])
+
+
+def is_idle(device: Any) -> bool:
+    "Whether every submission is done."
+    with holding_interrupts():
+        return bool(libf.wgpuDevicePoll(device._internal, False, ffi.NULL))
 
 
 def wait(device: Any, submission: int | None = None) -> None:
