@@ -17,6 +17,10 @@ SPECIAL = np.float32(
 )
 
 
+# Shaders compile anew for each device, so the quick tests take only the one with default limits.
+both_devices = pytest.mark.parametrize("gpu_mode", some(["baseline", "native"], 2), indirect=True)
+
+
 def each(shapes, every):
     return some([(shape,) for shape in shapes], every)
 
@@ -132,6 +136,7 @@ def test_each_reduction_with_ties_and_special_values(name):
     "shape",
     each([(3, 37, 5), (70_001,), (300, 259), (), (1, 1, 1), (2, 3, 4, 5), (5000, 3), (3, 5000), (33, 2, 1025)], 9),
 )
+@both_devices
 def test_reductions_over_any_axes_of_any_view(gpu_mode, shape):
     x, ndim = np.round(normal(*shape) * 20) / 16, len(shape)
     for i, axis in enumerate([None, *range(-ndim, 0), *itertools.combinations(range(ndim), 2), ()]):
@@ -145,6 +150,7 @@ def test_reductions_past_the_binding_limit(small_bindings, axis):
     check_reductions(x.T, gpu.tensor(x)[::-1, ::-1].copy()[::-1, ::-1].T, axis, ["argmax"])
 
 
+@pytest.mark.slow
 def test_long_reductions_stay_accurate_and_indices_exact():
     tenth = gpu.tensor(0.1).broadcast_to(1 << 24)
     assert float(tenth.sum()) == pytest.approx(np.float32(0.1) * 2**24, rel=1e-5)
@@ -171,6 +177,7 @@ def test_reductions_of_nothing():
         t.sum(2)
 
 
+@both_devices
 def test_take_from_views(gpu_mode):
     x, indices = normal(7, 5, 6), np.array([[4, -5, 0], [-1, 2, 2]])
     for axis in range(3):
@@ -217,6 +224,7 @@ def test_take_past_the_binding_limit(small_bindings, fmt, axis):
     assert_equal(gpu.take(table, [100, 3], axis=1), values[:, [100, 3]])
 
 
+@both_devices
 def test_joining(gpu_mode):
     a, b = normal(3, 5, 2), normal(3, 1, 2)
     assert_equal(gpu.concat([strided(a), b, a[:, :0], a], axis=-2), np.concatenate([a, b, a], 1))

@@ -1,11 +1,13 @@
 """`gpu.linear` with packed activations, and with the norm, gate and residual that it takes along."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from gpu_formats import ODD_SCHEMES, some
-from test_gpu_arrays import SCHEMES, assert_close, normal, strided
+from test_gpu_arrays import SCHEMES, assert_close, both_devices, normal, strided
 
 import float_lab as fl
 from float_lab import gpu
@@ -35,6 +37,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("fmt, batch, n, k, gate, kernel", some(CASES[:3], 1) + some(CASES[2:], 99)[1:])
+@both_devices
 def test_neighbours(gpu_mode, fmt, batch, n, k, gate, kernel):
     x, q, bias, norm = normal(*batch, k) * 5, fl.quantize(normal(n, k) / k**0.5, fmt), normal(n), normal(k)
     residual = normal(*batch, n // 2 if gate else n)
@@ -75,7 +78,10 @@ def check_packed(x_format, w_format, batch=(37,), n=45, k=96, kernel=None):
     return integer_choice(gpu.device(), x.layout, w.layout) is not None
 
 
-@pytest.mark.parametrize("pair", some([(("q8_0", "q4_0"),), (("int8_row", "mxfp4"),), (("int8_row", "int8_row"),)], 3))
+@pytest.mark.parametrize(
+    "pair", some([(("q8_0", "q4_0"),), (("int8_row", "mxfp4"),), (("q8_0", "q4_1"),), (("int8_row", "int8_row"),)], 3)
+)
+@both_devices
 def test_packed_activations_are_multiplied_as_integers(gpu_mode, pair):
     assert check_packed(*pair, batch=(2, 19))
 
@@ -89,17 +95,19 @@ def test_any_format_on_either_side_keeps_its_meaning(fmt):
     check_packed(fmt, "q4_0", k=256)
 
 
+@pytest.mark.slow
 def test_what_integers_cannot_take_is_decoded():
     assert not check_packed("q8_0", "q4_0", k=100) and not check_packed("fp16", "q4_0")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tiles", INTEGER_RATES, ids=str)
+@both_devices
 def test_every_size_of_integer_tile(gpu_mode, tiles):
-    from dataclasses import replace
 
     fitted = tiles if tiles.fits else replace(tiles, stages=1)
     check_packed("q8_0", "q4_0", (131,), 259, 32 * 7, fitted)
+    check_packed("q8_0", "q5_1", (40,), 33, 32 * 5, fitted)
     check_packed("int8_row", "q8_0", (40,), 33, 32 * 21, replace(fitted, splits=3))
 
 

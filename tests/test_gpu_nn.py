@@ -1,16 +1,18 @@
 """The ops of a network against torch: norms, activations, rotary embedding, attention and its cache."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from gpu_formats import some
-from test_gpu_arrays import SPECIAL, assert_close, each, normal, rng, strided
+from test_gpu_arrays import SPECIAL, assert_close, both_devices, each, normal, rng, strided
 
-import float_lab as fl
 from float_lab import gpu
+from float_lab.gpu.nn import attention_dispatch
+from float_lab.gpu.nn.attention_sizes import choose_sizes
 
 
 def exact(x):
@@ -27,11 +29,13 @@ def check_row_maps(x, t):
 
 
 @pytest.mark.parametrize("shape", each([(3, 5, 77), (1,), (700, 3), (2, 4099), (3, 20_000), (70_001,), (5000, 9)], 7))
+@both_devices
 def test_softmax_and_norms(gpu_mode, shape):
     x = normal(*shape) * 3 + 10
     check_row_maps(x, strided(x))
 
 
+@pytest.mark.slow
 def test_softmax_and_norms_past_the_binding_limit(small_bindings):
     x = normal(3, 17_000)
     check_row_maps(x, gpu.tensor(x))
@@ -54,6 +58,8 @@ def test_activations():
     assert_close(gpu.gelu(x, "tanh"), F.gelu(exact(x), approximate="tanh"), 1e-5, 1e-12)
 
 
+@both_devices
+@pytest.mark.slow
 def test_rope_matches_transformers_formula(gpu_mode):
     x, angles = normal(2, 3, 5, 12), normal(2, 1, 5, 6) * 1000
     cos, sin = (np.tile(f(np.float64(angles)), 2) for f in (np.cos, np.sin))
@@ -91,6 +97,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("shape", each(SHAPES, 10), ids=str)
+@both_devices
 def test_attention(gpu_mode, shape):
     q, k, v = operands(*shape)
     assert_close(gpu.attention(q, k, v, causal=True), torch_attention(q, k, v, causal=True), atol=5e-6)
@@ -100,6 +107,15 @@ def test_attention(gpu_mode, shape):
     assert_close(found, torch_attention(q, k, v, mask, scale=0.2), atol=2e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SHAPES[:3], ids=str)
+def test_attention_with_the_loads_of_a_hardware_adapter(monkeypatch, shape):
+    monkeypatch.setattr(attention_dispatch, "_sizes", lambda *given: replace(choose_sizes(*given), ahead=64))
+    q, k, v = operands(*shape)
+    assert_close(gpu.attention(q, k, v, scale=0.11), torch_attention(q, k, v, scale=0.11), atol=5e-6)
+
+
+@pytest.mark.slow
 def test_attention_with_large_scores_and_a_float_mask():
     q, k, v = operands((), 2, 1, 3, 200, 8, 8)
     bias = normal(2, 1, 200) * 30 + 1000
@@ -116,6 +132,7 @@ def test_attention_past_the_binding_limit(small_bindings, shape):
     assert_close(gpu.attention(q, k, v, mask, causal=True), torch_attention(q, k, v, mask, True), atol=5e-6)
 
 
+@pytest.mark.slow
 def test_attention_respects_the_watchdog_and_stores_no_scores(monkeypatch):
     q, k, v = operands((), 1, 1, 600, 600, 8, 8)
     sizes, take, device = [], gpu.device().pool.take, gpu.device()
@@ -127,6 +144,7 @@ def test_attention_respects_the_watchdog_and_stores_no_scores(monkeypatch):
 
 
 @pytest.mark.parametrize("size", some([8, 128, 6], 3))
+@both_devices
 def test_a_cache_grows_across_replays(gpu_mode, size):
     q, k, v = operands((2,), 4, 2, 80, 80, size, 2 * size)
     padding = np.arange(100) >= np.array([0, 3])[:, None, None, None]
@@ -152,6 +170,7 @@ def test_a_cache_grows_across_replays(gpu_mode, size):
 
 
 @pytest.mark.parametrize("pairs, interleaved", some([(6, False), (6, True), (2, False), (5, True)], 4))
+@both_devices
 def test_attention_turns_its_queries_and_keys_as_rope_does(gpu_mode, pairs, interleaved):
     (q, k, v), angles, cache = operands((2,), 4, 2, 23, 23, 12, 12), normal(2, 23, pairs) * 3, gpu.KVCache()
     cos, sin = np.cos(angles), np.sin(angles)

@@ -45,7 +45,8 @@ def measure(fmt, columns=4096, rounding=None):
     x = sample[: sample.size // columns * columns].reshape(-1, columns)
     x = x if getattr(fmt, "signed", True) else np.abs(x)
     t = repeated(x)
-    q = gpu.quantize(t, fmt, rounding, seed=0)
+    on_cpu = isinstance(fmt, fl.Scheme) and (fmt.group > 1 or fmt.method == "search")  # the GPU only decodes these
+    q = gpu.tensor(fl.quantize(t.numpy(), fmt)) if on_cpu else gpu.quantize(t, fmt, rounding, seed=0)
     assert gpu.dequantize(q)[: len(x)].numpy().tobytes() == fl.quantize(x, fmt, rounding, seed=0).dequantize().tobytes()
 
     once, (widening, narrowing) = t.nbytes + q.nbytes, torch_times(fmt.name if usual else "")
@@ -54,6 +55,8 @@ def measure(fmt, columns=4096, rounding=None):
     if rounding is None:
         target = 0.9 if not scaled and fmt.bits in (8, 16) else 0.8
         row(groups[0], case, gpu_seconds(gpu.dequantize, [(q,)], 2), once, target if usual else None, widening)
+    if on_cpu:
+        return
     time = gpu_seconds(lambda: gpu.quantize(t, fmt, rounding, seed=0, check=False), repeats=2)
     row(groups[1], case, time, moved, 0.8 if usual else None, narrowing)
     if usual:

@@ -1,8 +1,9 @@
 """One token through a whole decoder with 4-bit weights, beside torch on CUDA, by the wall clock.
 
 Every token's result is downloaded. Either the host waits for it before it starts the next token, or the result feeds
-the next token on the GPU, as in generating text, and is awaited once that token has been queued. Both sides join the weights of q, k and v, and of gate and up, and neither
-has an output head. torch has bf16 activations and a bf16 cache; ours are float32.
+the next token on the GPU, as in generating text, and is awaited once that token has been queued. Both sides join the
+weights of q, k and v, and of gate and up, and neither has an output head. torch has bf16 activations and a bf16
+cache; ours are float32.
 """
 
 import time

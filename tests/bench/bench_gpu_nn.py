@@ -8,7 +8,6 @@ from harness import report, save, wanted
 from linear_support import PERIOD, Weight
 from ort_support import has_webgpu, run_op
 
-import float_lab as fl
 from float_lab import gpu
 
 rng, CUDA = np.random.default_rng(0), torch.cuda.is_available()

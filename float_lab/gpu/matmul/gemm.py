@@ -68,10 +68,11 @@ def _stores(reader: Reader, tiles: Tiles, width: int) -> list[str]:
             f"select(0.0, values[{i // 4}][{i % 4}], depth == WHOLE || place.y + {i * reader.along_k}u < depth);"
             for i in range(reader.run)
         ]
-    *words, scale = (f"select(0u, values[{i}], depth == WHOLE || place.y < depth)" for i in range(reader.run // 4 + 1))
-    at = f"at + ({tiles.depth // 4}u + place.y / {STRETCH}u - place.y / 4u) * {width}u"
-    stores = [f"slices[at + {i * width}u] = {word};" for i, word in enumerate(words)]
-    return [*stores, f"if place.y % {STRETCH}u == 0u {{ slices[{at}] = {scale}; }}"]
+    count, kept = reader.run // 4, "select(0u, values[{}], depth == WHOLE || place.y < depth)".format
+    after = f"at + ({tiles.depth // 4}u + place.y / {STRETCH}u * 2u - place.y / 4u) * {width}u"
+    words = [f"slices[at + {i * width}u] = {kept(i)};" for i in range(count)]
+    block = [f"slices[{after} + {i * width}u] = {kept(count + i)};" for i in range(1 + reader.has_minimum)]
+    return [*words, f"if place.y % {STRETCH}u == 0u {{", *block, "}"]
 
 # %% ../../../nbs/gpu/matmul/03_gemm.ipynb #a213c4d2
 def _staging(reader: Reader, lines: int, tiles: Tiles, axis: str, origin: int) -> str:
@@ -206,23 +207,29 @@ def _squares(tiles: Tiles) -> list[tuple[int, int]]:
     return [(i, j) for i in range(tiles.thread_rows // 4) for j in range(tiles.thread_columns // 4)]
 
 
-def _step(tiles: Tiles, may_end_stretch: bool) -> list[str]:
-    def reads(k: str) -> list[str]:
-        down, across = tiles.rows // tiles.thread_rows, tiles.columns // tiles.thread_columns
-        a = [f"let a{i} = a_read(stage, {k}, a_quad + {i * down}u);" for i in range(tiles.thread_rows // 4)]
-        return a + [f"let b{j} = b_read(stage, {k}, b_quad + {j * across}u);" for j in range(tiles.thread_columns // 4)]
+def _reads(tiles: Tiles, k: str) -> list[str]:
+    down, across = tiles.rows // tiles.thread_rows, tiles.columns // tiles.thread_columns
+    a = [f"let a{i} = a_read(stage, {k}, a_quad + {i * down}u);" for i in range(tiles.thread_rows // 4)]
+    return a + [f"let b{j} = b_read(stage, {k}, b_quad + {j * across}u);" for j in range(tiles.thread_columns // 4)]
 
-    squares = _squares(tiles)
+
+def _step(tiles: Tiles, has_minimum: bool, may_end_stretch: bool) -> list[str]:
+    squares, step = _squares(tiles), _reads(tiles, "k")
     if not tiles.integers:
-        return reads("k") + [f"sum{i}_{j} = add_outer(sum{i}_{j}, a{i}, b{j});" for i, j in squares]
-    step = reads("k") + [f"dots{i}_{j} = add_dots(dots{i}_{j}, a{i}, b{j});" for i, j in squares]
-    scaled = [
-        f"sum{i}_{j} = add_scaled(sum{i}_{j}, dots{i}_{j}, a{i}, b{j}); dots{i}_{j} = Dots();" for i, j in squares
-    ]
-    return step + ["if k % 8u == 7u {", *reads(f"{tiles.depth // 4}u + k / 8u"), *scaled, "}"] * may_end_stretch
+        return step + [f"sum{i}_{j} = add_outer(sum{i}_{j}, a{i}, b{j});" for i, j in squares]
+    step += [f"dots{i}_{j} = add_dots(dots{i}_{j}, a{i}, b{j});" for i, j in squares]
+    end = _reads(tiles, after := f"{tiles.depth // 4}u + k / 8u * 2u")
+    end += [f"sum{i}_{j} = add_scaled(sum{i}_{j}, dots{i}_{j}, a{i}, b{j}); dots{i}_{j} = Dots();" for i, j in squares]
+    if has_minimum:
+        rows = range(tiles.thread_rows // 4)
+        step += [f"ones{i} += dots(0x01010101u, a{i});" for i in rows]
+        end += [f"let all{i} = vec4<f32>(ones{i}) * bitcast<vec4<f32>>(a{i}); ones{i} = vec4(0);" for i in rows]
+        outer = [f"sum{i}_{j} = add_outer(sum{i}_{j}, all{i}, bitcast<vec4<f32>>(b{j}));" for i, j in squares]
+        end += ["{", *_reads(tiles, f"{after} + 1u")[len(rows) :], *outer, "}"]
+    return step + ["if k % 8u == 7u {", *end, "}"] * may_end_stretch
 
 # %% ../../../nbs/gpu/matmul/03_gemm.ipynb #45874e81
-def _loop_body(tiles: Tiles, a_moves: _Moves, b_moves: _Moves) -> list[str]:
+def _loop_body(tiles: Tiles, has_minimum: bool, a_moves: _Moves, b_moves: _Moves) -> list[str]:
     "The work on one slice: a step for each k, and the moves that bring in the next slice."
     count = tiles.depth // 4 if tiles.integers else tiles.depth
     heads = (
@@ -230,10 +237,13 @@ def _loop_body(tiles: Tiles, a_moves: _Moves, b_moves: _Moves) -> list[str]:
         if tiles.unrolled
         else {-1: f"for (var k = 0u; k < {count}u; k++) {{"}
     )
-    steps = [indented([head, *_step(tiles, may_end_stretch=k % 8 == 7)], 3) + " }" for k, head in heads.items()]
+    steps = [
+        indented([head, *_step(tiles, has_minimum, may_end_stretch=k % 8 == 7)], 3) + " }" for k, head in heads.items()
+    ]
     # All stores come before any load, so that none of them waits for a load that has only just begun.
     refill = [*a_moves.stage, *b_moves.stage, *a_moves.load, *b_moves.load]
-    steps[0] = "".join(f"var dots{i}_{j} = Dots(); " for i, j in _squares(tiles) if tiles.integers) + steps[0]
+    twins = [f"var dots{i}_{j} = Dots(); " + f"var ones{i} = vec4(0); " * (j == 0) for i, j in _squares(tiles)]
+    steps[0] = "".join(twins) * tiles.integers + steps[0]
     if tiles.stages == 1:
         return [*steps, "workgroupBarrier();", *refill]
     return [*steps[: len(steps) // 2], *refill, *steps[len(steps) // 2 :]]
@@ -261,7 +271,7 @@ def gemm_kernel(tiles: Tiles, a: Reader, b: Reader, has_c: bool, aligned: bool) 
         word="u32" if tiles.integers else "f32",
         quads=tiles.words * (tiles.rows + tiles.columns + 2 * PADDING) // 4,
         begin=indented([*a_moves.begin, *b_moves.begin, *(f"var sum{i}_{j} = mat4x4<f32>();" for i, j in squares)], 1),
-        body=indented(_loop_body(tiles, a_moves, b_moves), 2),
+        body=indented(_loop_body(tiles, b.has_minimum, a_moves, b_moves), 2),
         store=indented(store, 1),
     )
     reads = {key.replace("$", prefix): kind for prefix, reader in (("a_", a), ("b_", b)) for key, kind in reader.reads}

@@ -56,7 +56,7 @@ class Tiles:
     @property
     def words(self) -> int:
         "Words that a slice holds for each row or column of the tile."
-        return self.depth // 4 + self.depth // STRETCH if self.integers else self.depth
+        return self.depth // 4 + self.depth // STRETCH * 2 if self.integers else self.depth
 
     @property
     def fits(self) -> bool:

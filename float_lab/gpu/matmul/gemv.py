@@ -197,7 +197,7 @@ def _stage(v: Variant) -> Iterable[str]:
 # %% ../../../nbs/gpu/matmul/06_gemv.ipynb #50f53a3b
 def scales_sums(sizes: Strip, fmt: Format | Scheme) -> bool:
     "Whether the gemv scales sums in place of values. An unscaled format needs less range than fp16 to have a gain."
-    return sizes.rows == 1 and (fmt.decoding != "minimum" if isinstance(fmt, Scheme) else fmt.exponent_bits < 5)
+    return sizes.rows == 1 and (isinstance(fmt, Scheme) or fmt.exponent_bits < 5)
 
 # %% ../../../nbs/gpu/matmul/06_gemv.ipynb #5afb7e8d
 def _multiply(v: Variant, scale_sums: bool) -> Iterable[str]:
@@ -221,6 +221,10 @@ def _multiply(v: Variant, scale_sums: bool) -> Iterable[str]:
                     yield f"{total} = add_dot(x{m}_{j}, w{c}_{j}, {total});"
         if scale_sums:
             yield from (f"sum0_{c} = fma(part{c}_{b}, block{c}_{b}.scale, sum0_{c});" for c in columns)
+        if scale_sums and getattr(v.format, "decoding", "") == "minimum":
+            each = range(b * quads // len(blocks), (b + 1) * quads // len(blocks))
+            yield f"let x_sum{b} = dot({' + '.join(f'x0_{j}' for j in each)}, vec4(1.0));"
+            yield from (f"sum0_{c} = fma(x_sum{b}, block{c}_{b}.minimum, sum0_{c});" for c in columns)
 
 # %% ../../../nbs/gpu/matmul/06_gemv.ipynb #98b95587
 _FINISH = """

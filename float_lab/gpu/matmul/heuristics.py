@@ -65,6 +65,10 @@ def _preferred(layout: Layout, m: int) -> Strip:
     sizes = replace(sizes, run=_run(layout, sizes.run))
     if sizes.rows == 16 and 0 < m % 16 <= 8:
         sizes = replace(sizes, rows=8)
+    if m == 1 and sizes.run == 32 and n > 4096 and element.bits < 6 and not element.grid:
+        return replace(sizes, teams=2)  # a table and x compete for workgroup memory, and four columns share each x
+    if m == 1 and sizes.run == 32 and n > 4096 and element.bits < 6 and layout.run_of_blocks > 1:
+        return sizes
     if m == 1 and sizes.run == 32 and n > 4096 and 2 < element.bits < 6:
         return replace(sizes, columns=2, teams=4 if isinstance(element, Integer) else 8)
     if sizes.run * element.bits > 128:

@@ -6,7 +6,8 @@
 __all__ = ['lift_of', 'are_integers', 'integer_reader']
 
 # %% ../../../nbs/gpu/matmul/14_integer_operands.ipynb #511ee6d1
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -24,10 +25,10 @@ from ...schemes.scheme import Scheme
 @cache
 def lift_of(fmt: Format | Scheme) -> int | None:
     "The power of two that makes every element of `fmt` an 8-bit integer, if there is one."
-    if not isinstance(fmt, Scheme) or fmt.element.bits > 8 or fmt.decoding not in ("scaled", "symmetric", "zero_point"):
+    if not isinstance(fmt, Scheme) or fmt.element.bits > 8 or fmt.decoding == "float_zero":
         return None
     values, codes = fmt.element.values, 2**fmt.element.bits
-    zeros = {"scaled": [0], "symmetric": [codes // 2], "zero_point": [0, codes - 1]}[fmt.decoding]
+    zeros = {"symmetric": [codes // 2], "zero_point": [0, codes - 1]}.get(fmt.decoding, [0])
     for lift in (2**power for power in range(8)):
         lifted = np.subtract.outer(np.float64(values), zeros) * lift
         if ((lifted == np.round(lifted)) & (lifted >= -128) & (lifted <= 127)).all():
@@ -35,11 +36,20 @@ def lift_of(fmt: Format | Scheme) -> int | None:
     return None
 
 # %% ../../../nbs/gpu/matmul/14_integer_operands.ipynb #0cc64753
+def _has_minimum(fmt: Format | Scheme) -> bool:
+    return isinstance(fmt, Scheme) and fmt.decoding == "minimum"
+
+
 def are_integers(x: Layout, w: Layout, target: Device) -> bool:
     "Whether the gemm can multiply matrices of these layouts as integers."
-    return len(x.parts) + len(w.parts) + 2 <= target.limits["max-storage-buffers-per-shader-stage"] and all(
-        lift_of(each.format) and each.axis is None and each.shape[-1] % STRETCH == each.block % STRETCH == 0
-        for each in (x, w)
+    has_room = len(x.parts) + len(w.parts) + 2 <= target.limits["max-storage-buffers-per-shader-stage"]
+    return (
+        has_room
+        and not _has_minimum(x.format)
+        and all(
+            lift_of(each.format) and each.axis is None and each.shape[-1] % STRETCH == each.block % STRETCH == 0
+            for each in (x, w)
+        )
     )
 
 # %% ../../../nbs/gpu/matmul/14_integer_operands.ipynb #63f59c9c
@@ -52,7 +62,7 @@ fn $bytes(four: u32, zero: u32) -> u32 {{
 """
 
 
-def _words(fmt: Scheme, run: int) -> tuple[str, list[str]]:
+def _words(fmt: Any, run: int) -> tuple[str, list[str]]:
     "WGSL functions, and an expression for each word of a run."
     element, quads = fmt.element, range(run // 4)
     if not isinstance(element, Integer) or (fmt.decoding != "scaled" and (element.signed or element.fraction_bits)):
@@ -69,15 +79,15 @@ _INTEGERS = """
 fn $integers(raw: $Raw) -> array<u32, {count}> {{
     let words = raw.words;
     let block = $decode_block(raw.stored, raw.block);
-    return array({words}, bitcast<u32>(block.scale / {lift}.0));
+    return array({words}, bitcast<u32>(block.scale / {lift}.0), bitcast<u32>(block.minimum));
 }}
 """
 
 
-@cache
+@lru_cache(1024)
 def integer_reader(name: str, layout: Layout, run: int) -> Reader:
     "The reader of the operand `name`, for a view that starts on a whole stretch."
     reader = packed_reader(layout, 0, run, name)
     functions, words = _words(layout.format, reader.run)
-    source = functions + _INTEGERS.format(count=len(words) + 1, words=", ".join(words), lift=lift_of(layout.format))
-    return reader._replace(source=reader.source + source)
+    source = functions + _INTEGERS.format(count=len(words) + 2, words=", ".join(words), lift=lift_of(layout.format))
+    return reader._replace(source=reader.source + source, has_minimum=_has_minimum(layout.format))

@@ -28,6 +28,7 @@ class Reader(NamedTuple):
     source: str
     reads: tuple[tuple[str, str], ...]
     params: tuple[tuple[str, str], ...] = ()
+    has_minimum: bool = False  # whether, read as integers, its blocks add a minimum
 
 # %% ../../../nbs/gpu/matmul/01_operands.ipynb #0926bc1e
 _FLOATS = """

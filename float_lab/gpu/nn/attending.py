@@ -107,8 +107,8 @@ def _call(views: tuple, mask: tuple | None, causal: bool, scale: float | None, i
         raise ValueError(f"the scale of attention must be finite, not {scale}")
     if angles and (len(angles) != 2 or angles[0] != angles[1]):
         raise ValueError(f"rotary must be cosines and sines of one shape, not {angles}")
-    grouped = [(*_grouped(*view[:2], heads), view[2]) for view, heads in zip(views, (group, 1, 1), strict=False)]
-    grouped += [(*_angle_view(*view[:2], q, k), view[2]) for view in views[3:]]
+    grouped = [(*_grouped(view[0], view[1], heads), view[2]) for view, heads in zip(views, (group, 1, 1), strict=False)]
+    grouped += [(*_angle_view(view[0], view[1], q, k), view[2]) for view in views[3:]]
     return _Call((*grouped, (*_grouped(shape, strides, group), 0)), mask, (shape, strides), causal, scale, interleaved)
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #e3295530

@@ -173,7 +173,7 @@ def _value_loads(s: Sizes, i: int, turn: str) -> Iterable[str]:
 
 # %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #67d72c72
 def _loads_at_once(s: Sizes) -> bool:
-    return s.teams == 1 and s.tile * (s.key_size + s.value_size) <= 128 * s.lanes
+    return s.teams == 1 and s.tile * (s.key_size + s.value_size) <= 2 * s.ahead * s.lanes
 
 
 def _turns(s: Sizes, count: int, ahead: int, loads: Callable, work: Callable) -> Iterable[str]:

@@ -6,14 +6,15 @@
 __all__ = ['Sizes', 'choose_sizes']
 
 # %% ../../../nbs/gpu/nn/04_attention_sizes.ipynb #bb688c1f
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ..matmul.gemm_sizes import workgroup_fits
 from ..ops.reduce import ceil2
 from ..runtime.device import Device
 
 # %% ../../../nbs/gpu/nn/04_attention_sizes.ipynb #4e708e32
-class Sizes(NamedTuple):
+@dataclass(frozen=True)
+class Sizes:
     "What the attention kernel is generated for."
 
     key_size: int  # values in a query or a key
@@ -42,7 +43,7 @@ def choose_sizes(target: Device, rows: int, key_size: int, value_size: int) -> S
     teams, width = min(ceil2(-(-rows // 4)), 4), ceil2(value_size)
     while teams:
         lanes = min(max(min(width, 128) // teams, width // 8, 32), 128)
-        sizes = Sizes(key_size, value_size, teams, lanes, 4, parts=4, tile=32)
+        sizes = Sizes(key_size, value_size, teams, lanes, 4, parts=4, tile=32, ahead=2 if target.is_software else 64)
         if sizes.threads <= 256 and value_size <= 16 * lanes and workgroup_fits(sizes.threads, sizes.nbytes, target):
             return sizes
         teams //= 2

@@ -37,7 +37,7 @@ def _views(
 
 @lru_cache(16)
 def _signs(target: Device) -> Buffer:
-    return upload(np.float32([-1, 1]))
+    return upload(np.array([-1, 1], np.float32))
 
 # %% ../../../nbs/gpu/nn/03_rotary.ipynb #1e02e943
 def rope(

@@ -191,7 +191,8 @@ def apply(
     out: Tensor | None = None,  # a view to fill, which nobody else has seen yet
 ) -> Tensor:
     "Evaluate `expression` for each element of the broadcast operands."
-    target, scalars, buffers, simple = device(), {}, [], True
+    target, buffers, simple = device(), [], True
+    scalars: dict[str, Any] = {}
     views: list[Any] = []
     for name, value in operands.items():
         if type(value) is not Tensor:

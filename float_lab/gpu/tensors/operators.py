@@ -83,6 +83,15 @@ class Operators:
     sum, prod, mean, var, std = map(_reduction, ("sum", "prod", "mean", "var", "std"))
     max, min, argmax, argmin, any, all = map(_reduction, ("max", "min", "argmax", "argmin", "any", "all"))
 
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __float__(self) -> float:
+        return float(np.asarray(self).item())
+
+    def __int__(self) -> int:
+        return int(float(self))
+
     def __invert__(self) -> "Tensor":
         return self ^ True
 

@@ -18,9 +18,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from ... import gpu
 from ...core.arguments import as_shape
 from ...core.arrays import real_array
-from ..runtime.device import Device, device, pinned
+from ..runtime.device import Device, device
 from ..runtime.pool import Binding, Buffer
-from ..runtime.transfer import SMALL, download, start_download, upload
+from ..runtime.transfer import SMALL, download, upload
 from .operators import Operators, ops
 from .strides import Shape, broadcast, dense_strides, indexed, is_dense, reach, reshaped
 from ...schemes.layout import Layout
@@ -139,20 +139,11 @@ class Tensor(Operators):
 
     def numpy(self) -> np.ndarray:
         "Wait for the values and return them as a new array of `dtype`."
-        buffer, start = self._in_order()
-        return _as_values(download(buffer, 4 * self.size, start), buffer.meaning, self.shape)
+        return ops("tensors.reading").read(self)
 
     def fetch(self) -> Callable[[], np.ndarray]:
         "Start downloading, and return a function that gives what `numpy` would. Later ops keep the GPU busy meanwhile."
-        buffer, start = self._in_order()
-        wait, meaning, shape = start_download(buffer, 4 * self.size, start), buffer.meaning, self.shape
-        return lambda: _as_values(wait(), meaning, shape)
-
-    def _in_order(self) -> tuple[Buffer, int]:
-        with pinned(self.device):
-            view = operand(self)
-            buffer, _, offset = (view if view.is_contiguous else view.copy()).place
-        return buffer, 4 * offset
+        return ops("tensors.reading").fetch(self)
 
     def unpack(self, channel: int | str = 0) -> "Tensor":
         "The same values in one channel (0 to 3, or a letter of RGBA) of new texels, with zeros in the others."
@@ -211,15 +202,6 @@ class Tensor(Operators):
     def __iter__(self) -> Iterator["Tensor"]:
         return map(operand(self).__getitem__, range(len(self)))
 
-    def __bool__(self) -> bool:
-        return bool(self.numpy())
-
-    def __float__(self) -> float:
-        return float(self.numpy().item())
-
-    def __int__(self) -> int:
-        return int(float(self))
-
     def __reduce__(self) -> tuple:
         return tensor, (self.numpy(),)
 
@@ -228,10 +210,6 @@ class Tensor(Operators):
 
     def _repr_html_(self) -> str:
         return ops("tensors.describe").tensor_html(self)
-
-
-def _as_values(data: np.ndarray, meaning: str, shape: Shape) -> np.ndarray:
-    return data.view(np.float32).astype(meaning, copy=False).reshape(shape)
 
 # %% ../../../nbs/gpu/tensors/03_tensor.ipynb #55ac005f
 class _Coded(Tensor):
