@@ -13,15 +13,16 @@ import numpy as np
 from ..runtime.device import pinned
 from ..runtime.pool import Buffer
 from ..runtime.transfer import download, start_download
-from .strides import Shape
-from .tensor import Tensor, operand
+from .strides import Shape, is_dense
+from .tensor import Tensor
 
 # %% ../../../nbs/gpu/tensors/06_reading.ipynb #9b1f3269
 def _in_order(t: Tensor) -> tuple[Buffer, int, int]:
     "A buffer with the values of `t` in C order, their bytes, and where they start."
     with pinned(t.device):
-        view = operand(t)
-        buffer, _, offset = (view if view.is_contiguous else view.copy()).place
+        buffer, strides, offset = t.place
+        if not is_dense(t.shape, strides):
+            buffer, _, offset = Tensor(buffer, t.shape, strides, offset).copy().place
     return buffer, 4 * t.size, 4 * offset
 
 
