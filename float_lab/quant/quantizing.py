@@ -18,6 +18,7 @@ from ..cpu.inputs import Read, reader
 from ..cpu.rounding import Seed
 from ..formats.names import dtype_format
 from .encoder import Encoder, encode_range, encoder_for, narrow_parts
+from .error_feedback import Feedback
 from .first_pass import first_pass
 from .given_parts import given_parts
 from .quantized import Quantized
@@ -38,6 +39,7 @@ def quantize(
     *,
     method: str | None = None,  # "search" tries many scales for less error; by default "rule", if the scheme has one
     importance: Any = None,  # for a search: the weight of each column's squared error, or anything that broadcasts
+    gram: Any = None,  # for error feedback: `X.T @ X`, where each row of `X` is an input that the weight multiplies
     scales: Any = None,  # scales to use in place of the scheme's rule, as `Quantized.scales` gives them
     offsets: Any = None,  # with `scales`, each block's zero point or minimum, if the scheme has them
     tensor_scale: Any = None,  # the float32 that multiplies all scales, if the scheme has one
@@ -51,12 +53,16 @@ def quantize(
     needed = [*layout.parts][1:] if any(part is not None for part in fixed.values()) else []
     given = given_parts(layout, fixed | {"tensor_scale": tensor_scale}, needed, False)
     read = reader(x, layout.axis)
+    feedback = None if gram is None else _feedback_for(layout, gram, axis, rounding, importance)
+    if feedback and isinstance(layout.format, Scheme) and not needed and method != "rule":
+        importance = feedback.importance
     search = _search_for(layout, method, importance, read, bool(needed))
     encoder = encoder_for(layout, rounding, saturate, seed, True, first_pass(layout, read), given, search)
     flags, parts = encode_range(encoder, read, 0, layout.size)
     check_flush(flags, layout.format, bool(given))
     parts |= {name: pack(parts[name], bits) for name, bits in narrow_parts(layout).items()}
-    return Quantized(layout, parts | encoder.last_parts)
+    rounded = Quantized(layout, parts | encoder.last_parts)
+    return feedback.apply(x, rounded) if feedback else rounded
 
 # %% ../../nbs/quant/07_quantizing.ipynb #9557593f
 def _search_for(layout: Layout, method: str | None, importance: Any, read: Read, is_fixed: bool) -> Search | None:
@@ -73,6 +79,14 @@ def _search_for(layout: Layout, method: str | None, importance: Any, read: Read,
         why = "they were given" if is_fixed else f"{fmt} is a plain format"
         raise ValueError(f"there are no scales to search for, because {why}")
     return Search(layout, importance, read)
+
+# %% ../../nbs/quant/07_quantizing.ipynb #cc3e9a96
+def _feedback_for(layout: Layout, gram: Any, axis: int | None, rounding: str | None, importance: Any) -> Feedback:
+    if importance is not None:
+        raise ValueError("gram= already says how much each column matters: leave out importance=")
+    if rounding not in (None, layout.format.rounding):
+        raise ValueError(f"error feedback chooses which way each value is rounded: leave out rounding={rounding!r}")
+    return Feedback(layout, gram, axis)
 
 # %% ../../nbs/quant/07_quantizing.ipynb #7a609151
 def layout_for(shape: tuple[int, ...], dtype: np.dtype, fmt: Any, axis: int | None = None) -> Layout:
