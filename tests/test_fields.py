@@ -218,7 +218,7 @@ def test_special_values_are_kept(tmp_path, out, compress):
             source, tmp_path / out, abs_error=absolute, rel_error=relative, compress=compress, overwrite=True
         )
         assert_within(read(source), read(tmp_path / out), absolute or math.inf, relative)
-        assert compress != "sz3" or "t has gzip, because sz3" in report.notes[0]
+        assert compress != "sz3" or "zip, because sz3" in report.notes[0]
 
 
 @pytest.mark.parametrize("marker", [np.nan, -999, 0, 1e20])
@@ -237,7 +237,7 @@ def test_sz3_is_not_given_what_ends_the_process(tmp_path):
     report = fl.convert(
         write(tmp_path / "in.nc", smooth(3, 4, 5, 6, 7)), tmp_path / "out.nc", abs_error=0.1, compress="sz3"
     )
-    assert report["t"].compression == "gzip" and "shape of its chunks" in report.notes[0]
+    assert report["t"].compression in ("gzip", "szip") and "shape of its chunks" in report.notes[0]
 
 
 def test_zero_and_the_valid_range_survive_packing(tmp_path):

@@ -98,7 +98,7 @@ class Bounded(LazyArray):
         "What the user would not expect."
         name, chunks, attrs = self.name, self.field.chunks, self.original.array.attrs
         if self.encoding.note:
-            yield f"{name} has gzip, because {self.encoding.note}"
+            yield f"{name} has {self.encoding.filters.compress}, because {self.encoding.note}"
         if isinstance(self.encoding.rule, Predicted) and not np.all(attrs.get("_FillValue", self.fill) == self.fill):
             yield f"the _FillValue of {name} is now {self.fill:g}, which sz3 leaves alone"
         if precision_claims(attrs):

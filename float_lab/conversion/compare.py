@@ -17,7 +17,7 @@ import numpy as np
 
 from .bound_costs import compare_bounds
 from .converted import Rounding
-from .original import map_tensors, slab_size
+from .original import map_tensors
 from .plan import Planner
 from .prequantized import refuse_prequantized
 from ..core.arrays import as_array, real_array
@@ -39,7 +39,7 @@ from ..quant.quantizing import layout_for
 from ..schemes.layout import Layout
 from ..schemes.lookup import get_format
 from ..schemes.scheme import Scheme
-from ..storage.lazy import LazyArray, check_claims
+from ..storage.lazy import SLAB, LazyArray, check_claims
 from ..storage.markers import Markers, markers_of
 
 # %% ../../nbs/conversion/13_compare.ipynb #18bbc9a4
@@ -305,8 +305,8 @@ def _source(tensor: Any, axis: int | None) -> tuple[tuple[int, ...], np.dtype, R
 # %% ../../nbs/conversion/13_compare.ipynb #6e73dc7a
 def _measure(read: Read, size: int, encoders: list[Encoder], markers: Markers) -> list[ErrorStats]:
     totals = [ErrorStats() for _ in encoders]
-    for start in range(0, size, step := slab_size()):
-        for found in _measure_slab(read, range(start, min(start + step, size)), size, encoders, markers):
+    for start in range(0, size, SLAB):
+        for found in _measure_slab(read, range(start, min(start + SLAB, size)), size, encoders, markers):
             for total, stats in zip(totals, found, strict=True):
                 total += stats
     return totals

@@ -132,7 +132,7 @@ class Converted(LazyArray):
         "How its dataset is to be made, if the output is HDF5."
         return {"chunks": self.original.chunks}
 
-    def quantize(self, first: int | None = None, stats: ErrorStats | None = None) -> Iterator[Parts]:
+    def quantize(self, first: int = SLAB, stats: ErrorStats | None = None) -> Iterator[Parts]:
         "The bytes of each part, for the `first` values and then for more and more. `stats` gathers their error."
         original = self.original
         layout = self.target if original.order is None else Layout(original.values.shape, self.target.format)

@@ -13,7 +13,7 @@ import numpy as np
 from .bounded import Bounded
 from .converted import Converted
 from .new_markers import FillError
-from .original import gap_in, slab_size
+from .original import gap_in
 from ..core.errors import QuantizeError
 from ..core.ranges import in_step
 from ..core.threads import map_spans
@@ -61,7 +61,7 @@ def verify(tensor: Converted | Bounded, stored: LazyArray, max_error: float | No
         raise FillError(
             f"tensor {tensor.name!r}: {tensor.stored_as} would change whether its unwritten cells are missing"
         )
-    *_, stats = ErrorStats(), *measured(tensor, original.seen_in(stored).slabs(slab_size()), markers)
+    *_, stats = ErrorStats(), *measured(tensor, original.seen_in(stored).slabs(), markers)
     if max_error is not None and not is_within(stats, max_error):
         raise QuantizeError(
             f"tensor {tensor.name!r}: as stored in {tensor.format}, its error is {stats.rms_over_std:.3g} of its "

@@ -14,7 +14,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from numba import types
-from numba.core import codegen, compiler, registry
+from numba.core import caching, codegen, compiler, registry
 from numba.extending import intrinsic
 
 # %% ../../nbs/cpu/11_compiler.ipynb #56019f53
@@ -138,6 +138,12 @@ class _Compiler(compiler.Compiler):
             if was_collecting:
                 gc.enable()
 
+# %% ../../nbs/cpu/11_compiler.ipynb #2886612f
+class _Cache(caching.FunctionCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
 # %% ../../nbs/cpu/11_compiler.ipynb #e8cc8263
 class Loop(registry.CPUDispatcher):
     "A function that is compiled on first use: whole if Python calls it, and as a piece if another loop does."
@@ -145,6 +151,9 @@ class Loop(registry.CPUDispatcher):
     def __init__(self, py_func: Any, locals: Any = None, targetoptions: Any = None):
         options = {"nopython": True, "no_cfunc_wrapper": True, "_nrt": False, **(targetoptions or {})}
         super().__init__(py_func, locals or {}, options, pipeline_class=_Compiler)
+
+    def enable_caching(self) -> None:
+        self._cache = _Cache(self.py_func)
 
     @cached_property
     def _numba_type_(self) -> Any:

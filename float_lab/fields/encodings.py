@@ -16,11 +16,12 @@ import numpy as np
 from h5py import h5s, h5z
 
 from ..core.ranges import box_shape
+from ..core.threads import map_spans
 from .bounds import Bound, ValueRange
 from .grid_rounding import Grid
 from .packing import packings
 from ..hdf5.raw.chunks import chunks_in
-from ..hdf5.raw.filters import Filters
+from ..hdf5.raw.filters import Filters, best_strategies
 from ..hdf5.write.datasets import Creation, DatasetSink
 from ..storage.lazy import SLAB, LazyArray
 from ..storage.markers import DEFAULT_NUMBER, HDF5_FILL, Markers
@@ -99,13 +100,16 @@ def _at_level(filters: Filters, level: int) -> Filters:
     return replace(filters, gzip=filters.gzip or level) if filters.compress == "gzip" else filters
 
 
-def _smallest(scratch: h5py.File, sample: np.ndarray, candidates: Iterator[Encoding]) -> Encoding:
+def _smallest(scratch: h5py.File, sample: np.ndarray, candidates: list[Encoding]) -> Encoding:
     def measured(each: Encoding) -> Encoding:
-        stored = each.rule.encode(sample.ravel()).reshape(sample.shape)
-        dataset = _tried(scratch, stored, Creation(each.filters, chunks=(1, *sample.shape[1:])))
-        return replace(each, bits=8 * dataset.id.get_storage_size() / sample.size)
+        stored, filters = each.rule.encode(sample.ravel()).reshape(sample.shape), each.filters
+        if filters.gzip and filters.shuffle is None:
+            planes = stored[:4].reshape(len(stored[:4]), -1, 1).view(np.uint8).swapaxes(1, 2)
+            filters = replace(filters, settings=best_strategies(planes, filters.gzip))
+        dataset = _tried(scratch, stored, Creation(filters, chunks=(1, *sample.shape[1:])))
+        return replace(each, filters=filters, bits=8 * dataset.id.get_storage_size() / sample.size)
 
-    return min(map(measured, candidates), key=lambda each: each.bits)
+    return min(map_spans(lambda i, _: measured(candidates[i]), len(candidates), 1), key=lambda each: each.bits)
 
 # %% ../../nbs/fields/04_encodings.ipynb #76e5eac2
 @dataclass(frozen=True)
@@ -161,16 +165,11 @@ def _with_sz3(scratch: h5py.File, field: Field, wishes: Filters) -> Encoding | s
 def choose_encoding(field: Field, wishes: Filters, can_pack: bool) -> Encoding:
     "The smallest encoding of `field` under the compressor in `wishes`; with `can_pack`, integers are allowed."
     sample, name = sample_of(field), wishes.compress
+    commoner = {"sz3": ["gzip", "szip"], "szip": ["gzip"]}.get(name or "", [])
+    lossless = [Filters(checksum=wishes.checksum, compress=each) for each in commoner] + [wishes] * (name != "sz3")
     with h5py.File.in_memory(rdcc_nbytes=0) as scratch:
-        if name == "sz3":
-            asked = _with_sz3(scratch, field, wishes)
-        else:
-            asked = _smallest(scratch, sample, _candidates(field, wishes, can_pack))
-            if name != "szip":
-                return asked
-        usual = _smallest(
-            scratch, sample, _candidates(field, Filters(checksum=wishes.checksum, compress="gzip"), can_pack)
-        )
-    if isinstance(asked, Encoding) and asked.bits < usual.bits:
-        return asked
-    return replace(usual, note=f"{name} {asked if isinstance(asked, str) else 'would be larger'}")
+        tried = [_smallest(scratch, sample, [*_candidates(field, each, can_pack)]) for each in lossless]
+        lossy = _with_sz3(scratch, field, wishes) if name == "sz3" else None
+    best = min([*tried, lossy] if isinstance(lossy, Encoding) else tried, key=lambda each: each.bits)
+    why = lossy if isinstance(lossy, str) else "would be larger"
+    return best if best.filters.compress == name else replace(best, note=f"{name} {why}")

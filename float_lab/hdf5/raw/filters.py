@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COMPRESSORS', 'OUR_FILTERS', 'is_installed', 'Filters', 'filters_of', 'settled', 'pipeline_of', 'apply_filters',
-           'undo_filter', 'deflate_planes']
+           'undo_filter', 'deflate_planes', 'best_strategies']
 
 # %% ../../../nbs/hdf5/raw/04_filters.ipynb #adee1028
 from contextlib import suppress
@@ -42,7 +42,7 @@ class Filters:
     checksum: bool = False  # Fletcher-32, checked by every reader
     nbit: bool | None = None  # drop the padding of types that have any; by default unless a compressor follows
     compress: str | None = None  # one of `COMPRESSORS`, or "none"
-    settings: tuple[int, ...] = ()  # for a compressor other than gzip, as HDF5 takes them
+    settings: tuple[int, ...] = ()  # for the compressor, as HDF5 takes them; for gzip, a strategy for each plane
 
     def __post_init__(self) -> None:
         if self.gzip is not None and self.gzip not in range(10):
@@ -106,8 +106,8 @@ def apply_filters(filters: Filters, data: np.ndarray, itemsize: int) -> np.ndarr
     if filters.shuffle:
         data = _transposed(data, data.size // itemsize, itemsize)
     if filters.gzip:
-        level = max(filters.gzip, 2)  # zlib-ng's 1 has no Huffman tables of its own, and can make floats larger
-        data = np.frombuffer(deflate_planes(data, itemsize if filters.shuffle else 1, level), np.uint8)
+        planes = data.reshape(itemsize if filters.shuffle and not data.size % itemsize else 1, -1)
+        data = np.frombuffer(deflate_planes(planes, filters.gzip, filters.settings), np.uint8)
     return np.concatenate([data, _checksum(data)]) if filters.checksum else data
 
 # %% ../../../nbs/hdf5/raw/04_filters.ipynb #3edb6fd4
@@ -144,22 +144,30 @@ def _transposed(data: np.ndarray, rows: int, columns: int) -> np.ndarray:
     return out
 
 # %% ../../../nbs/hdf5/raw/04_filters.ipynb #bf5c00f2
-def deflate_planes(data: np.ndarray, planes: int, level: int) -> bytes:
-    "A zlib stream of `data`, which consists of `planes` stretches of equal length."
-    if data.size < 512 * planes or data.size % planes:
-        return zlib_ng.compress(data.data, level)
-    blocks = [b"\x78\x9c"]
-    for plane in data.reshape(planes, -1):
-        trial = plane if plane.size <= 1 << 15 else plane[plane.size // 2 - (1 << 13) :][: 1 << 14]
-        tried = {strategy: _blocks(trial, level, strategy) for strategy in (zlib_ng.Z_RLE, zlib_ng.Z_DEFAULT_STRATEGY)}
-        best = min(tried, key=lambda strategy: len(tried[strategy]))
-        blocks.append(tried[best] if trial is plane else _blocks(plane, level, best))
-    return b"".join([*blocks, b"\x03\x00", zlib_ng.adler32(data.data).to_bytes(4, "big")])  # an empty block ends it
+def deflate_planes(planes: np.ndarray, level: int, strategies: tuple[int, ...] = ()) -> bytes:
+    "A zlib stream of the rows of `planes`, each with its strategy, or else with the one that suits its middle."
+    level, length = max(level, 2), planes.shape[1]  # zlib-ng's 1 has no tables of its own, and can make floats larger
+    if length < 512:
+        return zlib_ng.compress(planes.data, level)
+    strategies = strategies or best_strategies(
+        planes[None, :, max(length // 2 - (1 << 13), 0) :][..., : 1 << 14], level
+    )
+    blocks = [_blocks(plane, level, strategy) for plane, strategy in zip(planes, strategies, strict=True)]
+    return b"".join([b"\x78\x9c", *blocks, b"\x03\x00", zlib_ng.adler32(planes.data).to_bytes(4, "big")])
+
+
+def best_strategies(chunks: np.ndarray, level: int) -> tuple[int, ...]:
+    "For each plane of these chunks, whose axes are chunk, plane and byte, the strategy that takes the least room."
+    choices = zlib_ng.Z_RLE, zlib_ng.Z_DEFAULT_STRATEGY
+    sizes = [
+        [sum(len(_blocks(each, level, how)) for each in plane) for how in choices] for plane in chunks.swapaxes(0, 1)
+    ]
+    return tuple(choices[size.index(min(size))] for size in sizes)
 
 
 def _blocks(plane: np.ndarray, level: int, strategy: int) -> bytes:
     stream = zlib_ng.compressobj(level, zlib_ng.DEFLATED, -15, 8, strategy)
-    return stream.compress(plane.data) + stream.flush(zlib_ng.Z_SYNC_FLUSH)
+    return stream.compress(np.ascontiguousarray(plane).data) + stream.flush(zlib_ng.Z_SYNC_FLUSH)
 
 # %% ../../../nbs/hdf5/raw/04_filters.ipynb #98c62efe
 def _checksum(data: np.ndarray) -> np.ndarray:

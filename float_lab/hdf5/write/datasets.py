@@ -125,6 +125,8 @@ def _stored(plan: _Plan, data: np.ndarray, base: int, start: int, stop: int) -> 
         ends = [*accumulate(math.prod(box_shape(box)) * cell.size for box in boxes)]
         return list(zip(boxes, np.split(data, ends[:-1]), strict=True))
     (box,), padding = boxes, cell.from_bytes(plan.padding) if has_nbit else plan.padding
+    if box_shape(box) == plan.chunks and not has_nbit:  # the usual case, in which there is nothing to cut
+        return [(box, apply_filters(plan.filters, data, cell.size))]
     cells, inside = data.reshape(*box_shape(box), -1), chunks_in(box, plan.chunks)
 
     def filtered(chunk: Box) -> tuple[Box, np.ndarray]:
