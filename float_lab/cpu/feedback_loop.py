@@ -53,7 +53,7 @@ def _round(wanted: Any, floats: Any, table: Any, codes: Any, elements: Any) -> N
     if table is not None:
         order, thresholds, values, bits = table
         for r in range(BAND):
-            rank = 0
+            rank = np.int64(0)
             for bit in range(bits - 1, -1, -1):
                 rank += np.int64(wanted[r] > thresholds[rank + (1 << bit) - 1]) << bit
             codes[r], elements[r] = order[rank], values[order[rank]]
