@@ -11,7 +11,7 @@ from test_gpu_arrays import SCHEMES, assert_close, both_devices, normal, strided
 
 import float_lab as fl
 from float_lab import gpu
-from float_lab.gpu.matmul.gemm_sizes import INTEGER_RATES, Tiles
+from float_lab.gpu.matmul.gemm_sizes import INTEGER_RATES, Tiles, candidate_tiles
 from float_lab.gpu.matmul.gemv import Strip
 from float_lab.gpu.matmul.heuristics import integer_choice
 
@@ -106,6 +106,9 @@ def test_what_integers_cannot_take_is_decoded():
 def test_every_size_of_integer_tile(gpu_mode, tiles):
 
     fitted = tiles if tiles.fits else replace(tiles, stages=1)
+    if not fitted.fits:
+        assert fitted not in candidate_tiles(512, 512, 512, integers=True)
+        return
     check_packed("q8_0", "q4_0", (131,), 259, 32 * 7, fitted)
     check_packed("q8_0", "q5_1", (40,), 33, 32 * 5, fitted)
     check_packed("int8_row", "q8_0", (40,), 33, 32 * 21, replace(fitted, splits=3))

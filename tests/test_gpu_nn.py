@@ -183,6 +183,22 @@ def test_attention_turns_its_queries_and_keys_as_rope_does(gpu_mode, pairs, inte
     assert_close(cache.keys, turned[1], atol=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("queries, most_work", [(1, 1 << 35), (3, 1 << 35), (1, 11_000), (11, 1 << 35)])
+def test_each_length_is_right_until_the_mask_runs_out(monkeypatch, queries, most_work):
+    gpu.exp(0).numpy()  # with the device checked and idle, even the call for the first token is remembered
+    monkeypatch.setattr(gpu.device(), "max_work", most_work)
+    length = 75 // queries * queries
+    (q, k, v), mask, cache = operands((), 4, 2, length, length, 8, 8), rng.random(length) < 0.8, gpu.KVCache(99)
+    mask[:2] = True, False
+    expected = torch_attention(q, k, v, mask, causal=True)
+    for i in range(0, length, queries):
+        new = [x[:, i : i + queries] for x in (q, k, v)]
+        assert_close(gpu.attention(*new, mask, causal=True, cache=cache), expected[:, i : i + queries], atol=5e-6)
+    with pytest.raises(ValueError, match="does not broadcast"):
+        gpu.attention(*new, mask, causal=True, cache=cache)
+
+
 def test_a_cache_past_the_binding_limit(small_bindings):
     (q, k, v), cache = operands((), 4, 2, 1, 2500, 8, 8), gpu.KVCache()
     cache.append(k[:, :-1], v[:, :-1])

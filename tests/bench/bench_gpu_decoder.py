@@ -183,7 +183,7 @@ def torch_seconds(decoder):
         return seconds(overlapped), timed(lambda: graph.replay() or y)
 
     graphs = {"torch, CUDA graph": graphed(torch_layer)}
-    if wanted("compiled"):
+    if wanted("compiled") and (s, decoder.context) == CASES[0][1:]:  # compiling takes long
         graphs["torch.compile, CUDA graph"] = graphed(torch.compile(torch_layer, dynamic=False, fullgraph=True))
     loop = {"torch, Python loop": timed(lambda: step(torch_layer))}
     return [*({name: times[i] for name, times in graphs.items()} for i in (0, 1)), loop]
@@ -202,5 +202,6 @@ if __name__ == "__main__":
             "a token, in a Python loop": (decoder.token_seconds(decoder.step), 1),
         }
         for (group, (ours, target)), theirs in zip(ways.items(), peers, strict=True):
-            report(group, f"{name}, {context:,} cached tokens", ours, theirs, target=target if CUDA else None)
+            aim = dict(against=next(iter(theirs)), target=target) if CUDA else {}
+            report(group, f"{name}, {context:,} cached tokens", ours, theirs, **aim)
     save("gpu_decoder", gpu.device().name)

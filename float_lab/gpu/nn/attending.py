@@ -7,6 +7,7 @@ __all__ = ['attention']
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #a830b0d0
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -14,6 +15,7 @@ from typing import Any
 
 from ...core.arrays import as_array
 from .attention_dispatch import Problem, attend
+from .attention_sizes import TILE
 from .kv_cache import KVCache, check_pair
 from ..runtime.device import device
 from ..runtime.pool import Buffer
@@ -54,13 +56,11 @@ def _grouped(shape: Shape, strides: Shape, group: int) -> tuple[Shape, Shape]:
 
 def _mask_view(shape: Shape, strides: Shape, scores: Shape, may_be_longer: bool) -> tuple[Shape, Shape]:
     "The shape and strides of a mask for scores of that shape."
-    given = shape
-    if may_be_longer and shape and shape[-1] > scores[-1]:
-        shape = (*shape[:-1], scores[-1])
+    is_longer = may_be_longer and shape and shape[-1] > scores[-1]
     try:
-        return scores, broadcast(shape, strides, scores)
+        return scores, broadcast(shape, strides, (*scores[:-1], shape[-1]) if is_longer else scores)
     except ValueError:
-        raise ValueError(f"a mask of {given} does not broadcast to the scores, {scores}") from None
+        raise ValueError(f"a mask of {shape} does not broadcast to the scores, {scores}") from None
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #39952e91
 @dataclass(eq=False)
@@ -75,9 +75,12 @@ class _Call:
     def __call__(self, held: Sequence[Tensor], keys: int, *buffers: Buffer) -> None:
         "`buffers` are those of the mask, if there is one, and of `views`."
         shapes = tuple([t.shape for t in held])
-        by_shortcut((self, shapes, keys), partial(self.run, shapes, keys), [*[t.buffer for t in held], *buffers])
+        key = self, shapes, -(-keys // TILE), self.mask and keys > math.prod(self.mask[0][-1:]) > 1
+        by_shortcut(
+            key, partial(self.run, shapes, keys), [*[t.buffer for t in held], *buffers], struct.pack("<i", keys)
+        )
 
-    def run(self, held: Sequence[Shape], keys: int, *buffers: Buffer) -> None:
+    def run(self, held: Sequence[Shape], keys: int, *buffers: Buffer) -> bool | None:
         q, k, v, *angles, out = [Tensor(b, *w) for b, w in zip(buffers[-len(self.views) :], self.views, strict=True)]
         new, mask = (k, v) if held else (), None
         if held:
@@ -87,7 +90,8 @@ class _Call:
             view = _mask_view(*self.mask[:2], (*self.result[0][:-1], keys), may_be_longer=bool(held))
             mask = Tensor(buffers[len(held)], *_grouped(*view, q.shape[-3]), self.mask[2])
         diagonal = keys - q.shape[-2] if self.causal else keys
-        attend(Problem(out, q, k, v, mask, diagonal, self.scale, new, tuple(angles), self.interleaved))
+        p = Problem(out, q, k, v, mask, diagonal, self.scale, new, tuple(angles), self.interleaved)
+        return None if attend(p) else False
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #4d7f5615
 def _angle_view(shape: Shape, strides: Shape, q: Shape, k: Shape) -> tuple[Shape, Shape]:

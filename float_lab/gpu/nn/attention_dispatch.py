@@ -83,8 +83,8 @@ def _launch(p: Problem, sizes: Sizes, vectors: bool, target: Device) -> None:
     kernel, params = _plan(
         sizes, shape, views, 4 * size, *form, p.angles[0].shape[-1] if p.angles else 0, p.interleaved
     )
-    old = keys - p.new[0].shape[-2] if p.new else 0
-    kernel((splits, tiles, heads), bindings, (*params, *offsets, keys, old, per_split, min(p.diagonal, keys), p.scale))
+    counts = per_split, p.new[0].shape[-2] if p.new else 0, max(keys - p.diagonal, 0), keys
+    kernel((splits, tiles, heads), bindings, (*params, *offsets, p.scale, *counts))
     if states is not None:
         merge_states(out, MEAN, states, to_states=p.to_states)
 
@@ -139,11 +139,11 @@ def _prepared(p: Problem) -> Problem:
     return p._replace(new=(), angles=(), interleaved=False)
 
 # %% ../../../nbs/gpu/nn/06_attention_dispatch.ipynb #799fba53
-def attend(p: Problem) -> None:
-    "Fill `p.out`."
+def attend(p: Problem) -> bool:
+    "Fill `p.out`. True if the first dispatch was the attention kernel, and it did all the turning and writing."
     if not (p.out.size and p.k.size):
         apply("x", {"x": 0.0}, _prepared(p).out)
-        return
+        return False
     p = p if p.new else _prepared(p)
     target, (*_, group, queries, key_size), (_, (*steps, step), offset) = device(), p.q.shape, p.k.place
     sizes = _sizes(target, min(group * queries, 256), key_size, p.v.shape[-1])
@@ -157,3 +157,4 @@ def attend(p: Problem) -> None:
         _launch(p, sizes, vectors, target)
     else:
         _in_halves(p, axis)
+    return bool(p.new)

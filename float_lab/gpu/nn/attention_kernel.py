@@ -98,7 +98,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let group = id + params.first_group;  // the split, the rows and the head
     let first_row = (params.tiles - 1u - group.y) * {s.rows}u;  // the rows that see most go first
     let start = i32(group.x) * params.per_split;
-    let last_seen = query_of(first_row + {s.rows}u - 1u) + params.diagonal;
+    let diagonal = params.keys - params.unseen;
+    let last_seen = query_of(first_row + {s.rows}u - 1u) + diagonal;
     let stop = min(min(start + params.per_split, params.keys), last_seen + 1);
     {starts}
     {append}
@@ -106,15 +107,15 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let lane = thread % {s.lanes}u;
     let row = thread % {s.rows}u;
     let slot = thread / {s.rows}u;
-    let seen = min(stop, query_of(first_row + row) + params.diagonal + 1);
+    let seen = min(stop, query_of(first_row + row) + diagonal + 1);
     var top = {lowest};
     var total = 0.0;
     {sums}
 """
 
 # %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #56489a36
-_APPEND = """for (var key = max(start, params.old); key < stop; key++) {{
-        let token = key - params.old;
+_APPEND = """for (var key = max(start, params.keys - params.added); key < stop; key++) {{
+        let token = key - (params.keys - params.added);
         for (var i = thread; i < max({quads}u, {s.value_size}u); i += {s.threads}u) {{
             let quad = new_k_quad(new_k_start + token * params.new_k_steps.y, group.z, token, i);
             let column = min(i32(i), {s.value_size} - 1);
@@ -289,7 +290,7 @@ def attention_kernel(v: Variant) -> Kernel:
     source += _quad_readers(v) + _source(v, names)
     params |= {f"{name}_steps": "vec4<i32>" for name in names} | dict.fromkeys(("rows", "group", "tiles"), "u32")
     params |= {f"{name}_offset": "i32" for name in names}
-    params |= dict.fromkeys(("keys", "old", "per_split", "diagonal"), "i32") | {"scale": "f32"}
+    params |= {"scale": "f32"} | dict.fromkeys(("per_split", "added", "unseen", "keys"), "i32")
     kinds = {name: "vec4<f32>" if {"k": v.vectors, "out": v.to_states}.get(name) else "f32" for name in names}
     writes = {name: kinds.pop(name) for name in names[-3 if v.appends else -1 :]}
     return Kernel(source + definitions(source), kinds, writes, params, checks=False, name="attention")

@@ -50,15 +50,22 @@ def _traced(run: Callable[..., Any], buffers: Sequence[Buffer]) -> tuple[Any, tu
         result = run(*stand_ins)
     finally:
         target.recorder = None
+    if result is False or not trace.is_plain or target.latest != submitted:
+        return result, None
     made = None if result is None else (trace.numbers[result.buffer], result.shape)
-    return result, (trace.sizes, trace.launches, made) if trace.is_plain and target.latest == submitted else None
+    return result, (trace.sizes, trace.launches, made)
 
 # %% ../../../nbs/gpu/tensors/05_shortcuts.ipynb #f4def90c
 known: dict[Hashable, tuple] = {}
 
 
-def by_shortcut(key: Hashable, run: Callable[..., Any], buffers: Sequence[Buffer]) -> Any:
-    "`run(*buffers)`, which gives a new dense tensor or None, and whose dispatches depend on nothing but `key`."
+def by_shortcut(
+    key: Hashable,  # all that the dispatches of `run` depend on
+    run: Callable[..., Any],  # gives a new dense tensor, None, or False if this call must not be remembered
+    buffers: Sequence[Buffer],
+    ending: bytes = b"",  # the last parameters of the first dispatch, if they change under one key
+) -> Any:
+    "`run(*buffers)`, or just its dispatches if they are known."
     with (target := device()).lock:
         if target.recorder is not None:
             return run(*buffers)
@@ -72,6 +79,8 @@ def by_shortcut(key: Hashable, run: Callable[..., Any], buffers: Sequence[Buffer
         sizes, launches, made = shortcut
         buffers = [*buffers, *map(target.pool.take, sizes)]
         for kernel, grid, numbers, params in launches:
+            if ending:
+                params, ending = params[: -len(ending)] + ending, b""
             kernel.dispatch(target, grid, [buffers[number] for number in numbers], params)
     return made and Tensor(buffers[made[0]], made[1])
 
