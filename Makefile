@@ -32,8 +32,9 @@ pytest: tools
 
 test-slow: tools ## Run the exhaustive tests and those that download models; very long without a real GPU
 	.ci/conda-tool hdf5 hdf5=2
-	PATH="$(CURDIR)/.tools/hdf5/bin:$$PATH" $(BIN)/pytest -q -m slow -n auto --maxprocesses 8
-	$(BIN)/nbdev-test --flags slow
+	.ci/conda-tool llama "llama.cpp=*=cpu*" nodejs
+	PATH="$(BIN):$(CURDIR)/.tools/hdf5/bin:$(CURDIR)/.tools/llama/bin:$$PATH" pytest -q -m slow -n auto --maxprocesses 8
+	PATH="$(BIN):$(CURDIR)/.tools/llama/bin:$$PATH" nbdev-test --flags slow
 
 # The mutation tests set POSIX limits, and the property tests need h5diff.
 WINDOWS_TESTS := $(filter-out %mutation.py %mutations.py %properties.py,\

@@ -54,6 +54,11 @@ website:
       contents:
         - { section: Any file, contents: files/*.ipynb }
         - { section: Types of file, contents: files/types/*.ipynb }
+        - { section: GGUF models, contents: files/gguf/*.ipynb }
+        - { section: ONNX models, contents: files/onnx/*.ipynb }
+        - { section: Quantised checkpoints, contents: checkpoints/*.ipynb }
+        - { section: Families of checkpoints, contents: checkpoints/families/*.ipynb }
+        - { section: Fields within a bound, contents: fields/*.ipynb }
         - { section: Conversion, contents: conversion/*.ipynb }
         - { section: Differences, contents: differences/*.ipynb }
         - { section: Shared by all types, contents: storage/*.ipynb }
@@ -68,6 +73,7 @@ website:
         - { section: Tensors, contents: gpu/tensors/*.ipynb }
         - { section: Operations, contents: gpu/ops/*.ipynb }
         - { section: Matrix products, contents: gpu/matmul/*.ipynb }
+        - { section: Neural networks, contents: gpu/nn/*.ipynb }
         - { section: Quantising, contents: gpu/codec/*.ipynb }
         - { section: Resizing, contents: gpu/resize/*.ipynb }
         - { section: In and out, contents: gpu/io/*.ipynb }
@@ -76,6 +82,7 @@ website:
     - title: Tools
       contents:
         - { section: Tools, contents: tools/*.ipynb }
+        - { section: torch models, contents: models/*.ipynb }
         - { section: Display, contents: display/*.ipynb }
     - title: Benchmarks
       contents: benchmarks/*.ipynb

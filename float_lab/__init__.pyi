@@ -17,6 +17,7 @@ from .core.errors import QuantizeError as QuantizeError
 from .quant.metrics import ErrorStats as ErrorStats
 from .conversion.compare import Comparison as Comparison
 from .conversion.compare import compare as compare
+from .conversion.bound_costs import BoundComparison as BoundComparison
 from .hdf5.datatypes.float_type import FloatType as FloatType
 from .hdf5.read.reader import open_tensor as open_tensor
 from .hdf5.read.reader import read_tensor as read_tensor

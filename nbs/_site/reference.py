@@ -1,18 +1,23 @@
 """The API reference: each public name of the `__init__.pyi` files, with its signature as the source has it."""
 
 import ast
+import inspect
+import pydoc
 import re
 import textwrap
 from pathlib import Path
 
-PACKAGES = {"float_lab": "fl", "float_lab.gpu": "gpu"}
-IMPORTS = {"fl": "import float_lab as fl", "gpu": "from float_lab import gpu"}
+PACKAGES = {"float_lab": "fl", "float_lab.gpu": "gpu", "float_lab.models": "models"}
+IMPORTS = {"fl": "import float_lab as fl", "gpu": "from float_lab import gpu", "models": "from float_lab import models"}
 # A name goes under the first heading whose pattern fits its module.
 SECTIONS = {
     "Formats and schemes": r"core\.(format|element)|formats|schemes",
-    "Casting, quantising and comparing": r"quant|core\.errors|conversion\.compar",
+    "Casting, quantising and comparing": r"quant|core\.errors|conversion\.(compar|bound_costs)",
     "Files": r"files|hdf5|conversion|differences",
+    "torch models": r"models",
     "Plots": r"tools\.(plot|explor)",
+    "Array functions": r"gpu\.ops\.(functions|statistics|lookups|joining)",
+    "Neural networks": r"gpu\.nn",
     "Kernels": r"gpu\.(ops|codec|matmul|resize)",
     "Tensors and the device": r"gpu",
     "Settings and tools": r"",
@@ -70,6 +75,9 @@ def members(full: str, definitions: dict[str, str]) -> dict[str, tuple[str, str]
 def entry(shown: str, full: str, definitions: dict[str, str]) -> str:
     node, lines = find(full)
     parts = [f"### {shown} {{#{shown}}}", f"[Source and examples]({definitions[full]}){{.source-link}}"]
+    if isinstance(node, ast.Module) and inspect.isfunction(made := pydoc.locate(full)):  # one that a factory made
+        call = f"{shown}({', '.join(inspect.signature(made).parameters)})"
+        return "\n\n".join([*parts, inspect.getdoc(made) or "", f"```python\n{call}\n```"])
     parts.append(ast.get_docstring(node) or "")
     if isinstance(node, ast.FunctionDef):
         parts.append(signature(node, lines, shown))

@@ -68,7 +68,7 @@ def sizes(folder):
             fl.convert(source, out, abs_error={"v": bound}, compress=compress, overwrite=True)
             size = stored_bytes(out, values, bound)
             harness.rows.append(row := {"group": compress, "case": f"{case}, ±{bound:g}", "count": values.size})
-            row |= {"bytes": size, "peers": peers, "ratio": peers["bit rounding"] / size}
+            row |= {"target": None, "bytes": size, "peers": peers, "ratio": peers["bit rounding"] / size}
             print(f"{compress} | {row['case']} | {8 * size / values.size:.2f} bits | {row['ratio']:.2f}x smaller")
 
 
