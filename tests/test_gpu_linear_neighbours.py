@@ -61,6 +61,14 @@ def test_neighbours_past_the_binding_limit(small_bindings):
     assert_close(found, layer(x, q.dequantize(), np.zeros(600), norm, "silu", residual), atol=2e-5)
 
 
+def test_a_repeated_call_gets_its_own_operands():
+    for i in range(4):  # the first calls pass one tensor three times, and the later ones take their shortcut
+        q, (x, norm, residual) = fl.quantize(normal(64, 64) / 8, "q4_0"), normal(3, 64)[[0, i // 2, i // 2 * 2]]
+        given = [gpu.tensor(x)] * 3 if i < 2 else map(gpu.tensor, (x, norm, residual))
+        options = dict(zip(("x", "norm", "residual"), given, strict=True), w=gpu.tensor(q), eps=0.01)
+        assert_close(gpu.linear(**options), layer(x, q.dequantize(), np.zeros(64), norm, None, residual), atol=2e-5)
+
+
 def test_wrong_neighbours_are_refused():
     x, w = normal(2, 8), normal(3, 8)
     for options in ({"gate": "silu"}, {"gate": "x); //"}, {"norm": x}, {"residual": x}, {"norm": x[0], "eps": -1}):
