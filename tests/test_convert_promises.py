@@ -6,7 +6,6 @@ import pickle
 
 import h5py
 import judges
-import ml_dtypes
 import netCDF4
 import numpy as np
 import pytest

@@ -33,7 +33,9 @@ FIELDS = {
     "ostia_monthly.nc": ("surface_temperature", 0.05),
     "orca2_votemper.nc": ("votemper", 0.01),
 }
-pytestmark = pytest.mark.filterwarnings("ignore:WARNING", "ignore:The .phony_dims", "ignore:invalid value encountered in cast")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:WARNING", "ignore:The .phony_dims", "ignore:invalid value encountered in cast"
+)
 
 
 def smooth(*shape, dtype="f4", seed=0):
@@ -250,6 +252,13 @@ def test_zero_and_the_valid_range_survive_packing(tmp_path):
     with netCDF4.Dataset(tmp_path / "out.nc") as file:
         assert file["t"].actual_range.tolist() == [after.min(), after.max()]
         assert file["t"].valid_range.dtype == file["t"].dtype
+
+
+def test_packing_can_be_turned_down(tmp_path):
+    line = ["convert", str(write(tmp_path / "in.nc", values := smooth(60, 80))), str(tmp_path / "out.nc")]
+    assert run([*line, "--abs-error", "0.05", "--no-pack"]) == 0
+    with h5py.File(tmp_path / "out.nc") as file:
+        assert np.array_equal(file["t"], (values * 16).round() / 16)
 
 
 def test_whole_numbers_and_constants_stay_exact(tmp_path):

@@ -25,7 +25,7 @@ from ..storage.lazy import LazyArray
 
 # %% ../../nbs/conversion/10_bound_plan.ipynb #2207ed12
 def plan_bounds(
-    planner: Planner, abs_error: Any, rel_error: Any, wishes: Filters, is_netcdf: bool
+    planner: Planner, abs_error: Any, rel_error: Any, wishes: Filters, is_netcdf: bool, pack: bool = True
 ) -> Iterator[tuple[str, Step]]:
     "Each tensor's first name and its `Step`."
     views = {name: unpacked(array) for name, array in planner.arrays.items()}
@@ -51,17 +51,23 @@ def plan_bounds(
 
     for name, step, _ in planner.triage(bounds, some + more, usual):
         array = planner.arrays[name]
-        yield name, step or _bounded(planner, array, bounds[array.identity], range_in(array), wishes, is_netcdf)
+        yield name, step or _bounded(planner, array, bounds[array.identity], range_in(array), wishes, is_netcdf, pack)
 
 # %% ../../nbs/conversion/10_bound_plan.ipynb #9ba45151
 def _bounded(
-    planner: Planner, array: LazyArray, bound: Bound, found: ValueRange, wishes: Filters, is_netcdf: bool
+    planner: Planner,
+    array: LazyArray,
+    bound: Bound,
+    found: ValueRange,
+    wishes: Filters,
+    is_netcdf: bool,
+    pack: bool = True,
 ) -> Step:
     original = planner.original(array, bound)
     filters = inherited_filters(wishes, array, is_netcdf).over(Filters(compress="gzip"))
     bound = replace(bound, absolute=0.0) if found.low == found.high else bound
     field = Field(array, original.markers, found, bound, original.chunks or chunk_shape(array.shape))
-    encoding = choose_encoding(field, replace(filters, gzip=wishes.gzip, shuffle=wishes.shuffle), is_netcdf)
+    encoding = choose_encoding(field, replace(filters, gzip=wishes.gzip, shuffle=wishes.shuffle), is_netcdf and pack)
     is_no_gain = encoding.bits * original.values.size >= 8 * array.disk_nbytes
     if is_no_gain and planner.is_copy and array.compression and wishes == Filters():
         return "smaller as it is"

@@ -228,6 +228,7 @@ def convert(
     rounding: str | None = None,  # as for `quantize`
     saturate: bool = False,  # clamp what is out of range, instead of raising
     seed: Seed = None,  # for stochastic rounding
+    pack: bool = True,  # with a bound, in `.nc`: allow integers with `scale_factor` and `add_offset`
     rechunk: bool = False,  # HDF5: give converted tensors large chunks of whole rows, not those of the source
     overwrite: bool = False,  # replace an existing file
     follow_external: bool = False,  # let an HDF5 source's links and storage lead to other files
@@ -251,7 +252,7 @@ def convert(
             file = file.as_stored()
         planner, steps = Planner(file, output, how, only, keep, rechunk), {}
         if has_bounds:
-            plan = plan_bounds(planner, abs_error, rel_error, Filters(**options), is_netcdf(where.path))
+            plan = plan_bounds(planner, abs_error, rel_error, Filters(**options), is_netcdf(where.path), pack)
         else:
             plan = planner.plan(formats, max_error)
         arrays = planner.distinct if planner.is_copy else planner.arrays

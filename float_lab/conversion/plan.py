@@ -194,7 +194,7 @@ class Planner:
         step = self._in_format(array, formats[0])
         return step if isinstance(step, str) else AXIS if ruins_vector(step) else ZEROS if flushes(step) else step
 
-    def _in_format(self, array: LazyArray, fmt: Format | Scheme) -> Step:
+    def _in_format(self, array: LazyArray, fmt: Format | Scheme) -> Converted | str:
         asked, original = layout_for(array.shape, array.dtype, fmt), self.original(array, fmt)
         if isinstance(layout := self.output.fit(array, asked, self.file), str):
             return layout

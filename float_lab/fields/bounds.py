@@ -30,7 +30,9 @@ class Bound:
     def of(cls, absolute: Any, relative: Any) -> "Bound":
         "From `abs_error` and `rel_error` as a user gives them, with None for one that is not given."
         for name, value, limit in (("abs_error", absolute, math.inf), ("rel_error", relative, 1)):
-            if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < limit):
+            if value is not None and (
+                isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < limit
+            ):
                 kind = "a fraction from 0 to under 1, such as 0.01 for 1%" if limit == 1 else "a number from 0 up"
                 raise ValueError(f"{name} is {kind}, not {value!r}")
         return cls(*(math.inf if value is None else float(value) for value in (absolute, relative)))

@@ -103,7 +103,7 @@ class Groups(Contents):
 # %% ../../../nbs/files/types/08_xarray.ipynb #4a7b4b95
 def _add_variable(file: Any, array: Any) -> None:
     kind, attrs = array.dtype.kind, dict(array.attrs)
-    dtype = str if kind in "OUT" else np.promote_types(array.dtype, "f4") if kind == "f" else array.dtype
+    dtype = str if kind in "OUT" else "f4" if array.dtype == np.float16 else array.dtype.str[1:]
     fill, is_compressed = attrs.pop("_FillValue", None), bool(array.filters) and dtype is not str
     _set_attrs(file.createVariable(array.name, dtype, array.dims, zlib=is_compressed, fill_value=fill), attrs)
 
