@@ -261,6 +261,13 @@ def test_packing_can_be_turned_down(tmp_path):
         assert np.array_equal(file["t"], (values * 16).round() / 16)
 
 
+def test_chunks_of_one_value_are_not_made_larger(tmp_path):
+    source = IRIS / "SOI_Darwin.nc"
+    assert "--rechunk" in fl.convert(source, tmp_path / "a.nc", abs_error=0.01).kept["SOI_Darwin"]
+    assert fl.convert(source, tmp_path / "b.nc", abs_error=0.01, rechunk=True)["SOI_Darwin"].nbytes < 1776 * 1.2
+    assert_within(read(source, "SOI_Darwin"), read(tmp_path / "b.nc", "SOI_Darwin"), 0.01)
+
+
 def test_whole_numbers_and_constants_stay_exact(tmp_path):
     fl.save(tmp_path / "in.npz", data := {"count": smooth(40, 50).round(), "same": np.full((40, 50), 273.15)})
     fl.convert(tmp_path / "in.npz", tmp_path / "out.nc", abs_error=0.3)

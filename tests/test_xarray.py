@@ -122,6 +122,7 @@ def test_netcdf3_and_zarr_are_sources(tmp_path, weather, kind, capsys):
             xarray.testing.assert_allclose(found.tas, weather.tas, rtol=0, atol=error)
     with netCDF4.Dataset(tmp_path / "small.nc") as file:
         assert file["tas"].chunking() == [5, 20, 16] if "zarr" in kind else file.dimensions["time"].isunlimited()
+    assert {each.path for each in fl.diff(source, tmp_path / "same.nc").others} <= {"station"}  # text has many types
     assert [*fl.diff(source, tmp_path / "small.nc").changed] == ["tas"]
     assert report.source_size == sum(each.stat().st_size for each in [source, *source.rglob("*")] if each.is_file())
     assert fl.compare(source, "fp16")[0].tensors.keys() == {"tas"}

@@ -6,6 +6,7 @@
 __all__ = ['plan_bounds']
 
 # %% ../../nbs/conversion/10_bound_plan.ipynb #a079d0f2
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -41,7 +42,7 @@ def plan_bounds(
 
     def usual(array: LazyArray) -> str | None:
         if not array.ndim or not array.size or array.dtype.itemsize > 8:
-            return "wider than float64" if array.dtype.itemsize > 8 else "without an axis to compress"
+            return "wider than float64" if array.dtype.itemsize > 8 else "scalar or empty"
         if array.size == 1 or planner.roles.get(array.name) == "coordinate":
             return SCALAR if array.size == 1 else COORDINATE
         if planner.original(array).vector_kind:
@@ -69,6 +70,6 @@ def _bounded(
     field = Field(array, original.markers, found, bound, original.chunks or chunk_shape(array.shape))
     encoding = choose_encoding(field, replace(filters, gzip=wishes.gzip, shuffle=wishes.shuffle), is_netcdf and pack)
     is_no_gain = encoding.bits * original.values.size >= 8 * array.disk_nbytes
-    if is_no_gain and planner.is_copy and array.compression and wishes == Filters():
-        return "smaller as it is"
+    if is_no_gain and planner.is_copy and wishes == Filters():
+        return "smaller as it is" + " in its tiny chunks (try --rechunk)" * (math.prod(original.chunks or [64]) < 64)
     return Bounded(original, field, encoding, is_netcdf)

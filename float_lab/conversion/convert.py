@@ -128,6 +128,7 @@ def _cargo(file: File, planner: Planner, steps: Mapping[Any, Step], tick: Tick, 
         if not isinstance(step, str):
             changes[name], creation[name] = step.changes, step.creation
     cargo = Cargo(passing, None, lambda name: given[name].attrs, file.contents, changes, tick, file, creation)
+    cargo.rechunks = planner.rechunk
     cargo.is_bounded = any(isinstance(step, Bounded) for step in steps.values())
     if CONTAINER not in file and any(each.get("quantization") is not None for each in changes.values()):
         cargo.containers = {CONTAINER: container_attrs()}

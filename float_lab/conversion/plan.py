@@ -88,7 +88,7 @@ class Planner:
         self.arrays, self.roles, self._originals = dict(file), roles(file), dict[Any, Original]()
         self._selected = None if only is None else [*matches(only, self.arrays, "only").values()]
         self._kept = self._identities(matches(keep or (), self.arrays, "keep").values())
-        self._keeps_chunks = output.name == "HDF5" and not rechunk
+        self.rechunk, self._keeps_chunks = rechunk, output.name == "HDF5" and not rechunk
         self._shown = file.contents.shown_through() if self.is_copy else set()
 
     def plan(

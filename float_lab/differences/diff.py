@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from .inventory import Inventory, inventory
+from .inventory import Inventory, inventory, without_bookkeeping
 from .value_diff import TensorDiff, diff_values
 from ..display.html import card_html, folded_table_html
 from ..display.text import attr_text, json_number, plural, printable, table_text
@@ -115,6 +115,8 @@ def diff(
     with File(a, follow_external) as first, File(b, follow_external) as second:
         only = "npy" in (first.kind, second.kind) and len(first) == len(second) == 1  # a .npy file stores no name
         ours, theirs = (inventory(file, next(iter(first)) if only else None) for file in (first, second))
+        if any(array.dims for file in (first, second) for array in file.values()):  # netCDF-3 or Zarr
+            ours, theirs = without_bookkeeping(ours), without_bookkeeping(theirs)
         tensors, done = {}, set[Any]()
         for name, x in ours.tensors.items():
             y = theirs.tensors.get(name)

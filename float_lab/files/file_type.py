@@ -92,6 +92,7 @@ class Cargo:
     file: Any = None  # the open `File` that `source` belongs to
     creation: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # for HDF5: settings of single datasets
     containers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # for HDF5: variables of only attributes
+    rechunks: bool = False  # for HDF5: whether a kept tensor that is written anew gets chunks of our own shape
     is_bounded: bool = False  # whether it is made from a bound on each value, and so is to be small and widely read
 
     def flat_attrs(self, losses: list[str]) -> dict[str, Any]:

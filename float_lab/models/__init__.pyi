@@ -1,5 +1,9 @@
+from .calibration import calibrate as calibrate
 from .fake_quantization import fake_quantize as fake_quantize
+from .fidelity import Fidelity as Fidelity
+from .fidelity import measure as measure
 from .loading import Unmatched as Unmatched
 from .loading import load as load
+from .sampling import sample_tokens as sample_tokens
 from .simulation import Simulation as Simulation
 from .simulation import simulate as simulate

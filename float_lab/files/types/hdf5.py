@@ -74,6 +74,7 @@ def _copy(
             cargo.is_bounded,
         )
         writer.is_labelled = bool(cargo.changes) or LABEL in source.root.attribute_names  # a mere copy gains nothing
+        writer.rechunks = cargo.rechunks
         copy_file(source, writer, new, target.notes, target.losses, cargo.attrs is None, cargo.copied)
         _add_containers(writer, cargo)
 
@@ -91,7 +92,7 @@ def _write(target: Target, cargo: Cargo, **filters: Any) -> None:
         return _copy(target, cargo, source, {source[name].identity: each for name, each in new.items()}, options)
     if hasattr(source, "write_skeleton"):
         for name, array in source.items():
-            chunks = None if chunk_order(array.shape, array.chunks) else array.chunks
+            chunks = None if cargo.rechunks or chunk_order(array.shape, array.chunks) else array.chunks
             creation = {"chunks": chunks, "compressed": cargo.is_bounded and array.nbytes > 4096}
             new.setdefault(name, Replacement(arrays[name], {}, creation))
         with tempfile.TemporaryDirectory() as folder:

@@ -169,17 +169,24 @@ def _rewrite_kept(copy: _Copy, array: Hdf5Array) -> Mapping[str, np.ndarray | No
         math.prod(array.chunks or array.shape) * array.dtype.itemsize,
     )
     is_unusual = writer.how.in_floats and about and (about.layout or about.dtype == np.float16)
-    gains = writer.compresses_kept and about and not about.pipeline and array.nbytes > 4096 and chunk_nbytes > 256
+    gains = (
+        writer.compresses_kept
+        and about
+        and not about.pipeline
+        and array.nbytes > 4096
+        and (writer.rechunks or chunk_nbytes > 256)
+    )
     if not (is_unusual or gains or writer.how.filters != Filters() or (about and about.outside)):
         return None
     if array.written == [] and not is_unusual:
         return None
     how = _inherited(writer.how, array, array)._replace(compressed=bool(gains))
+    how = how._replace(chunks=None) if writer.rechunks and array.written is None else how
     if is_unusual or (LABEL in node.attribute_names and not is_packed) or not about:
         writer.write(array.name, array, {}, how._replace(boxes=None))
         alike = (name for name in node.attribute_names if about and name != LABEL and _has_type(node.low, name))
         return {name: np.asarray(attribute(node.low, name), array.dtype) for name in alike}
-    boxes, fill = array.written or chunk_order(about.shape, array.chunks), about.fill
+    boxes, fill = array.written or chunk_order(about.shape, how.chunks), about.fill
     how = how._replace(datatype=copy.type_for(node.low, node), boxes=boxes, fill=fill)
     with writer.plain(array.name, about.shape, np.dtype(f"V{how.datatype.get_size()}"), how) as sink:
         for box in _boxes(array, boxes):

@@ -220,6 +220,7 @@ class Writer(GroupWriter):
 
     is_labelled = True  # whether the file gets the attribute that gives its layout version
     is_foreign = False  # whether it is a copy in another program's format, such as `.nwb`
+    rechunks = False  # whether a copy gives large chunks to the floats that it keeps but writes anew
     compresses_kept = False  # whether a copy also compresses the floats that it keeps, where they are not yet
 
     def __init__(
