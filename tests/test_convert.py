@@ -380,3 +380,10 @@ def test_real_checkpoints_read_back_in_plain_h5py(out, repository, name):
             assert report[key].kept != "would become zeros" or not rounded(x).any()
     assert set(report.kept.values()) <= {"not floats", "already in that format", "would become zeros"}
     out.unlink()
+
+
+def test_an_output_that_is_the_source_is_named_as_that(tmp_path):
+    fl.save(path := tmp_path / "m.npz", {"w": normal(8, 64).astype(np.float16)})
+    with pytest.raises(FileExistsError, match="is the source"):
+        fl.convert(path, path, "fp32")
+    assert ("converted", "nothing, for these reasons") in fl.convert(path, tmp_path / "o.h5", {"w": "fp16"}).summary()

@@ -198,7 +198,7 @@ def compare(
 ) -> Any:
     """The size and error of `x` in each format, as a `Comparison`, or under each bound, as a `BoundComparison`.
 
-    For a file, these are what `convert` would give.
+    For a file, these are what `convert` would give in HDF5. A runtime's own type of file may keep more tensors.
     """
     if isinstance(x, str | os.PathLike):
         with File(x) as file:

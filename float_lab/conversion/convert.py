@@ -76,13 +76,15 @@ def _wished(given: Any, max_error: float | None, output: FileType, path: Path) -
     return _formats(given or None, max_error, output, path)
 
 # %% ../../nbs/conversion/12_convert.ipynb #cad9255d
-def _check_bounds(output: FileType, format: Any, max_error: float | None, how: Rounding) -> None:
-    if format or max_error is not None or how != Rounding():
+def _check_bounds(has_bounds: bool, output: FileType, options: Mapping[str, Any], has_format: bool) -> None:
+    if not has_bounds and str(options.get("compress")).strip().lower() == "sz3":
+        raise ValueError("sz3 is lossy, so it needs a bound: give abs_error (--abs-error)")
+    if has_bounds and has_format:
         raise ValueError(
             "abs_error and rel_error choose the encoding by themselves: leave out the format, max_error, rounding "
             "and saturate"
         )
-    if output.name != "HDF5":
+    if has_bounds and output.name != "HDF5":
         raise ValueError(f"abs_error and rel_error need compression, which {output.name} lacks: write .nc or .h5")
 
 # %% ../../nbs/conversion/12_convert.ipynb #8c88bcc8
@@ -173,7 +175,7 @@ class _Check:
 
 
 def _is_onto_itself(file: File, target: Target) -> bool:
-    return target.path.exists() and target.path.samefile(file.opener.files[0].path)
+    return target.path.exists() and any(map(target.path.samefile, (file.path, file.opener.files[0].path)))
 
 # %% ../../nbs/conversion/12_convert.ipynb #d9f41e81
 def _change(array: LazyArray, step: Step, stored: _Stored | None) -> Change:
@@ -241,11 +243,13 @@ def convert(
     with holding_interrupts(), File(source, follow_external) as file, progress_bar(progress) as stage:
         output = type_to_write(where.path, file)
         options, has_bounds = checked_options(output, options), abs_error is not None or rel_error is not None
-        if has_bounds:
-            _check_bounds(output, format, max_error, how)
-        elif str(options.get("compress")).strip().lower() == "sz3":
-            raise ValueError("sz3 is lossy, so it needs a bound: give abs_error (--abs-error)")
+        _check_bounds(has_bounds, output, options, bool(format or max_error is not None or how != Rounding()))
         formats = [] if has_bounds else _wished(format, max_error, output, where.path)
+        if not overwrite and _is_onto_itself(file, where):
+            raise FileExistsError(
+                f"{where.path} is the source: name another output, or pass overwrite=True (--force on the command "
+                "line) to replace the original for good"
+            )
         check_new(output, where)
         if formats or has_bounds:
             refuse_prequantized(file)

@@ -88,8 +88,9 @@ class Conversion:
             lines += [("error", f"and {len(bounded) - 8:,} more, each within its bound")] * (len(bounded) > 8)
         elif converted:
             lines += _error_lines(self.stats, converted)
-        elif set(self.kept.values()) & set(SPARED):
-            lines.append(("converted", "nothing: name a spared tensor with --only to convert it"))
+        elif reasons := set(self.kept.values()) - {"as asked", "not floats", "not selected"}:
+            hint = ": name a spared tensor with --only to convert it" if reasons <= {*SPARED} else ", for these reasons"
+            lines.append(("converted", f"nothing{hint}"))
         for reason, group in _grouped([change for change in self if change.kept], "kept").items():
             names = ", ".join(change.name for change in group[:3]) + ", …" * (len(group) > 3)
             lines.append(("kept", f"{plural(len(group), 'tensor')}, {reason}: {names}"))
@@ -172,7 +173,7 @@ def _why_larger(conversion: Conversion) -> str:
             cause += " without the source's compression" + " (try --compress gzip)" * conversion.is_hdf5
         growth[cause] += c.nbytes - c.nbytes_before
     total = conversion.target_size - conversion.source_size
-    growth["names, attributes and the indexes of chunks take more room in the output"] = total - sum(growth.values())
+    growth["what is not tensors, such as attributes, indexes of chunks or a tokenizer"] = total - sum(growth.values())
     cause = max(growth, key=growth.__getitem__)
     return f"{cause}: {size_text(growth[cause])} more"
 

@@ -115,7 +115,7 @@ def compare(
     force: Force = False,
     follow_external: Follow = False,
 ) -> None:
-    "Predict the size and error that convert would give in each format, or under each bound."
+    "Predict the size and error that convert would give in HDF5, in each format or under each bound."
     from float_lab.tools.cli_output import compare_file
 
     options: dict[str, Any] = {
