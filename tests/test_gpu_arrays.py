@@ -144,6 +144,7 @@ def test_reductions_over_any_axes_of_any_view(gpu_mode, shape):
 
 
 @pytest.mark.parametrize("axis", some([None, 0, 1], 3))
+@pytest.mark.slow
 def test_reductions_past_the_binding_limit(small_bindings, axis):
     x = np.round(normal(3, 20_001) * 100)
     check_reductions(x, gpu.tensor(x), axis, ["var", "argmax"])
@@ -178,6 +179,7 @@ def test_reductions_of_nothing():
 
 
 @both_devices
+@pytest.mark.slow
 def test_take_from_views(gpu_mode):
     x, indices = normal(7, 5, 6), np.array([[4, -5, 0], [-1, 2, 2]])
     for axis in range(3):
@@ -225,6 +227,7 @@ def test_take_past_the_binding_limit(small_bindings, fmt, axis):
 
 
 @both_devices
+@pytest.mark.slow
 def test_joining(gpu_mode):
     a, b = normal(3, 5, 2), normal(3, 1, 2)
     assert_equal(gpu.concat([strided(a), b, a[:, :0], a], axis=-2), np.concatenate([a, b, a], 1))

@@ -126,6 +126,7 @@ def test_attention_with_large_scores_and_a_float_mask():
 
 
 @pytest.mark.parametrize("shape", each([((), 4, 2, 3, 2500, 8, 8), ((2,), 4, 2, 300, 300, 32, 32)], 2), ids=str)
+@pytest.mark.slow
 def test_attention_past_the_binding_limit(small_bindings, shape):
     q, k, v = operands(*shape)
     mask = rng.random(shape[3:5]) < 0.9
@@ -171,6 +172,7 @@ def test_a_cache_grows_across_replays(gpu_mode, size):
 
 @pytest.mark.parametrize("pairs, interleaved", some([(6, False), (6, True), (2, False), (5, True)], 4))
 @both_devices
+@pytest.mark.slow
 def test_attention_turns_its_queries_and_keys_as_rope_does(gpu_mode, pairs, interleaved):
     (q, k, v), angles, cache = operands((2,), 4, 2, 23, 23, 12, 12), normal(2, 23, pairs) * 3, gpu.KVCache()
     cos, sin = np.cos(angles), np.sin(angles)
@@ -199,6 +201,7 @@ def test_each_length_is_right_until_the_mask_runs_out(monkeypatch, queries, most
         gpu.attention(*new, mask, causal=True, cache=cache)
 
 
+@pytest.mark.slow
 def test_a_cache_past_the_binding_limit(small_bindings):
     (q, k, v), cache = operands((), 4, 2, 1, 2500, 8, 8), gpu.KVCache()
     cache.append(k[:, :-1], v[:, :-1])
