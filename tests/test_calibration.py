@@ -13,11 +13,9 @@ from torch import nn
 
 import float_lab as fl
 from float_lab import models
-from float_lab.models.calibration import calibrate
+from float_lab.models import calibrate, measure, sample_tokens
 from float_lab.models.drift import LayerSums, Seen
-from float_lab.models.fidelity import measure
 from float_lab.models.residuals import trace
-from float_lab.models.sampling import sample_tokens
 
 TOKENS = torch.randint(3, 64, (40, 32), generator=torch.Generator().manual_seed(0))
 SEEN, UNSEEN = TOKENS[:32].split(16), TOKENS[32:]
@@ -212,6 +210,25 @@ def test_a_failure_or_an_interrupt_leaves_nothing_behind():
         assert not any("Pass" in type(thread).__name__ for thread in threading.enumerate())
     with models.simulate(model, "q4_0"), pytest.raises(ValueError, match="simulated"):
         calibrate(model, "q4_0", x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["opt", "gptj", "gpt_neox", "bloom", "falcon", "phi", "qwen3", "gemma2", "mixtral"])
+def test_other_architectures_calibrate_on_their_own_text(kind):
+    own = {"opt": {"ffn_dim": 128}, "gptj": {"rotary_dim": 8}}.get(kind, {})
+    model = tiny(kind, num_key_value_heads=4, pad_token_id=0, **own)
+    *seen, unseen = sample_tokens(model, 96, 32, batch_size=16)
+    weights = calibrate(model, "q4_0", seen)
+    assert measure(model, weights, unseen).kl < 0.9 * measure(model, uncalibrated(model, weights), unseen).kl
+
+
+@pytest.mark.slow
+def test_a_vision_model_and_torchs_own_encoder():
+    vit = tiny("vit", auto=transformers.AutoModelForImageClassification, image_size=16, patch_size=4, num_labels=10)
+    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    for model, x in [(vit, torch.randn(300, 3, 16, 16)), (layer, torch.randn(300, 8, 16) @ torch.randn(16, 64) / 4)]:
+        weights = calibrate(model, "q4_0", x[:200].split(50), keep="self_attn.out_proj" if model is layer else None)
+        assert measure(model, weights, x[200:]).kl < 0.9 * measure(model, uncalibrated(model, weights), x[200:]).kl
 
 
 @pytest.mark.slow
