@@ -202,3 +202,36 @@ def test_downloaded_checkpoints_load_as_in_transformers(name):
     theirs = transformers.AutoModel.from_pretrained(folder)
     models.load(ours := blank(theirs), folder)
     assert same_state(ours, theirs)
+
+
+@pytest.mark.parametrize("fmt", ["fp8_row", "int4"])
+def test_a_module_that_is_itself_quantised_is_refused(tmp_path, fmt):
+    tiny().save_pretrained(tmp_path / "in")
+    fl.convert(tmp_path / "in", tmp_path / "out", fmt)
+    model = pretrained(tmp_path / "out")
+    for strict in (True, False):
+        with pytest.raises(ValueError, match="module is itself quantised"):
+            models.load(model, tmp_path / "out", strict=strict)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_simulated_model_saves_and_loads_its_float_weights(tmp_path, tied):
+    floats = tiny(tie_word_embeddings=tied)
+    with models.simulate(model := blank(floats), "int4"):
+        model.load_state_dict(floats.state_dict())
+        model.save_pretrained(tmp_path)
+        assert same_state(model, floats) and not torch.equal(outputs(model), outputs(floats))
+    assert same_state(pretrained(tmp_path), floats)
+
+
+def test_copies_are_simulated_until_the_end_in_whatever_order_that_comes():
+    model, x = nn.Sequential(nn.Linear(32, 4)), torch.randn(2, 32)
+    plain, weights, inputs = model(x), models.simulate(model, "int2"), models.simulate(model, None, "int2")
+    twin, zeros = copy.deepcopy(copy.deepcopy(model)), blank(model)
+    with nn.utils.parametrize.cached():
+        assert torch.equal(twin(x), model(x)) and not torch.equal(twin(x), plain) and not zeros(x).any()
+        assert model[0].weight is model[0].weight
+    weights.close()
+    assert torch.equal(twin(x), model(x)) and not torch.equal(twin(x), plain)
+    inputs.close()
+    assert torch.equal(twin(x), plain) and type(twin[0]) is nn.Linear and not twin[0]._forward_pre_hooks

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ..checkpoints.family import ActivationScale
+from ..checkpoints.signs import loose_codes
 from ..conversion.prequantized import refuse_prequantized
 from ..core.errors import QuantizeError
 from ..files import opening
@@ -26,7 +27,7 @@ from ..storage.lazy import LazyArray
 
 # %% ../../nbs/models/02_loading.ipynb #4385820a
 def _places(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    "The module's tensors, under the names that they have while no format is simulated."
+    "The module's tensors, under the names that they have without torch's parametrisations."
     state = module.state_dict(keep_vars=True).items()
     return {re.sub(r"parametrizations\.(\w+)\.original$", r"\1", k): v for k, v in state if isinstance(v, torch.Tensor)}
 
@@ -94,6 +95,14 @@ def _fill(place: torch.Tensor, array: Any, heads: int | None) -> None:
 def _lazy(value: Any) -> Any:
     return LazyArray.of(array) if isinstance(array := storable(value), Quantized) else array
 
+# %% ../../nbs/models/02_loading.ipynb #7a5de140
+def _refuse_quantized(module: torch.nn.Module, arrays: Mapping[str, Any]) -> None:
+    if (found := loose_codes(_places(module))) and not loose_codes(arrays):
+        raise ValueError(
+            f"the module is itself quantised, by {found[0]} (see {found[1]!r}), so it holds codes and scales and "
+            "cannot take a file's values. Load into a float model, such as one from the original checkpoint"
+        )
+
 # %% ../../nbs/models/02_loading.ipynb #4fccb41d
 def load(
     module: torch.nn.Module,
@@ -106,6 +115,7 @@ def load(
         with opening.open(source) as file:
             return load(module, file, strict, rename)
     attrs, arrays = getattr(source, "attrs", {}), {name: _lazy(value) for name, value in source.items()}
+    _refuse_quantized(module, arrays)
     is_gguf = not rename and attrs.get("general.architecture") in ARCHITECTURES and hasattr(module, "base_model_prefix")
     pairs, left = _paired(module, arrays, transformers_name if is_gguf else rename or str)
     if left.unexpected:

@@ -8,8 +8,10 @@ __all__ = ['Simulation', 'simulate']
 # %% ../../nbs/models/04_simulation.ipynb #5a98f498
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -56,25 +58,49 @@ def _formats(given: Any, layers: Mapping[str, _Layer], only: Any, keep: Any) -> 
     return {name: get_format(fmt) for name, fmt in found.items() if name in chosen and str(fmt).lower() != "same"}
 
 # %% ../../nbs/models/04_simulation.ipynb #99ff3c84
-class _Rounded(nn.Module):
-    def __init__(self, rounded: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        super().__init__()
-        self.rounded = rounded
-
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        return self.rounded(weight)
+def _rounded_weight(attribute: str, rounded: Callable, module: nn.Module) -> torch.Tensor:
+    cache: dict[Any, Any] = parametrize._cache if parametrize._cache_enabled else {}
+    if (key := (id(module), attribute)) not in cache:
+        cache[key] = rounded(nn.Module.__getattr__(module, attribute))
+    return cache[key]
 
 
-def _restore(module: nn.Module, attribute: str, order: list[str]) -> None:
-    parametrize.remove_parametrizations(module, attribute, leave_parametrized=False)
-    for name in order:  # the weight comes back last, and an optimiser's saved state goes by position
-        module._parameters[name] = module._parameters.pop(name)
+def _round_weight(module: nn.Module, attribute: str, rounded: Callable) -> type:
+    "Give a layer a class of its own, which rounds its weight."
+    weight = property(lambda self: _rounded_weight(attribute, rounded, self))
+    module.__class__ = type(type(module).__name__, (type(module),), {attribute: weight, "_simulated": attribute})
+    return type(module)
 
 
 def _round_inputs(rounded: Callable, module: nn.Module, args: tuple, named: dict[str, Any]) -> tuple[tuple, dict]:
     named = {key: rounded(x) if key in ("input", "x", "query", "key", "value") else x for key, x in named.items()}
     count = 3 if isinstance(module, nn.MultiheadAttention) else 1
     return (*map(rounded, args[:count]), *args[count:]), named
+
+# %% ../../nbs/models/04_simulation.ipynb #3b1e7404
+class _Hook:
+    def __init__(self, module: nn.Module, copies: WeakSet[nn.Module], rounded: Callable | None) -> None:
+        self.module, self.copies, self.rounded = module, copies, rounded
+        copies.add(module)
+
+    def __call__(self, module: nn.Module, args: tuple, named: dict[str, Any]) -> tuple[tuple, dict] | None:
+        return _round_inputs(self.rounded, module, args, named) if self.rounded else None
+
+    def __deepcopy__(self, memo: dict) -> "_Hook":
+        return _Hook(deepcopy(self.module, memo), self.copies, self.rounded)
+
+
+def _hook(module: nn.Module, rounded: Callable | None, undo: ExitStack) -> None:
+    hook = _Hook(module, WeakSet(), rounded)
+    undo.callback(_restore, hook.copies, module.register_forward_pre_hook(hook, with_kwargs=True).id)
+
+# %% ../../nbs/models/04_simulation.ipynb #24755051
+def _restore(copies: Iterable[nn.Module], hook_id: int) -> None:
+    for module in copies:
+        module._forward_pre_hooks.pop(hook_id, None)
+        module._forward_pre_hooks_with_kwargs.pop(hook_id, None)
+        while "_simulated" in (own := vars(type(module))) and own["_simulated"] not in own:
+            module.__class__ = type(module).__bases__[0]
 
 # %% ../../nbs/models/04_simulation.ipynb #9586d038
 class Simulation(ExitStack):
@@ -105,15 +131,15 @@ def simulate(
     found = Simulation(_formats(weights, layers, only, keep), inputs)
     rounded = partial(fake_quantize, rounding=rounding, saturate=saturate)
     with ExitStack() as undo:
+        hooks: dict[nn.Module, Callable | None] = {layers[name].module: None for name in found.weights}
+        hooks |= {layers[k].module: partial(rounded, fmt=fmt, axis=layers[k].input_axis) for k, fmt in inputs.items()}
+        for module, of_inputs in hooks.items():
+            _hook(module, of_inputs, undo)
         for name, fmt in found.weights.items():
             module, attribute, axis, _ = layers[name]
-            if parametrize.is_parametrized(module, attribute):
-                raise ValueError(f"{name} is already simulated or parametrised: undo that, or name it in keep=")
-            order = [*module._parameters]
-            parametrize.register_parametrization(module, attribute, _Rounded(partial(rounded, fmt=fmt, axis=axis)))
-            undo.callback(_restore, module, attribute, order)
-        for module, (fmt, axis) in {layers[k].module: (fmt, layers[k].input_axis) for k, fmt in inputs.items()}.items():
-            hook = partial(_round_inputs, partial(rounded, fmt=fmt, axis=axis))
-            undo.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
+            if hasattr(type(module), attribute) or attribute not in module._parameters | module._buffers:
+                raise ValueError(f"{name} is already simulated, computed or packed: undo that, or name it in keep=")
+            undo.callback(delattr, _round_weight(module, attribute, partial(rounded, fmt=fmt, axis=axis)), attribute)
+            getattr(module, attribute)  # a format that does not fit fails here
         found.push(undo.pop_all())
     return found
