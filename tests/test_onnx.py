@@ -462,3 +462,31 @@ def test_minilm(tmp_path):
     fl.convert(theirs, tmp_path / "theirs.h5", "same")
     assert ours.keys() == (loaded := fl.load(tmp_path / "theirs.h5")).keys()
     assert all(same(ours[name], loaded[name]) for name in ours)
+
+
+@pytest.mark.parametrize("first", [["fp16"], ["bf16"], ["fp16", "e4m3fn"]])
+def test_a_weight_is_packed_through_its_casts(tmp_path, first):
+    model = product(normal(64, 8))
+    for fmt in first:
+        model = onnx.load(converted(model, tmp_path, fmt)[1])
+    (w,) = run(model, x=(x := np.eye(64, dtype="f4")))
+    _, path = converted(model, tmp_path, "int4")
+    assert operators(path) == ["MatMulNBits"]
+    assert np.allclose(run(path, x=x)[0], fl.round_to(w, fl.load(path)["w"].format, axis=0), atol=1e-6)
+
+
+def test_a_weight_that_is_multiplied_in_two_types_is_kept(tmp_path):
+    text = """(float[M, 64] x, float16[M, 64] h) => (float[M, 8] y, float16[M, 8] z) {
+        wide = Cast <to = 1> (w) y = MatMul(x, wide) z = MatMul(h, w) }"""
+    report, _ = converted(model_of(text, w=normal(64, 8, dtype="f2")), tmp_path, "int4")
+    assert report.kept == {"w": "multiplied in several types"}
+
+
+def test_a_refusal_names_their_quantiser(tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = product(normal(64, 8))
+    model.graph.initializer[0].name = model.graph.node[0].input[1] = "fc.weight"
+    quantize_dynamic(saved(model, tmp_path / "in.onnx"), tmp_path / "q.onnx")
+    with pytest.raises(ValueError, match="by ONNX Runtime"):
+        fl.convert(tmp_path / "q.onnx", tmp_path / "out.onnx", "int4")

@@ -49,9 +49,10 @@ def config_of(attrs: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 # %% ../../nbs/checkpoints/04_signs.ipynb #fa60211f
 _TELLING_NAMES = {
     "GPTQ or AWQ": r"qweight|qzeros",
-    "compressed-tensors": r"weight_packed|weight_zero_point|weight_global_scale",
+    "compressed-tensors": r"weight_packed|weight_global_scale",
+    "ONNX Runtime": r"weight_quantized",
     "bitsandbytes": r"weight\.(absmax|quant_map|quant_state\..*)|SCB",
-    "a method with scale tensors, such as FP8": r"weight_scale(_inv|_2)?|scale_weight",
+    "a method with scale tensors, such as FP8": r"weight_scale(_inv|_2)?|scale_weight|weight_zero_point",
 }
 ACTIVATION_SCALE = r"(.*[._])?(input|output|activation|[kv])_(global_)?(scale|zero_point)(_ub)?"
 

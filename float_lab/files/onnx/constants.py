@@ -22,6 +22,7 @@ class Use(NamedTuple):
     position: int  # among the node's inputs
     transposed: bool  # whether aliases have transposed it on the way
     inputs: list["Constant | None"]  # for each input of the node, the constant that it is
+    cast_to: int = 0  # the type that aliases have given it, if any
 
     @property
     def operator(self) -> str:
@@ -87,7 +88,9 @@ class Constant:
         return {entry.key: entry.value for entry in self.tensor.metadata_props}
 
 # %% ../../../nbs/files/onnx/02_constants.ipynb #d5f9be5e
-Scope = dict[str, tuple[Constant, bool]]
+Scope = dict[str, tuple[Constant, bool, int]]
+_WORKING_TYPES = 1, 10, 16  # ONNX's numbers for float32, float16 and bfloat16
+_FLOAT_TYPES = *_WORKING_TYPES, 11, 17, 18, 19, 20, 23  # and for float64, FP8 and FP4
 
 
 def subgraphs(node: Any) -> list[Any]:
@@ -98,18 +101,24 @@ def subgraphs(node: Any) -> list[Any]:
 def _define(graph: Any, scope: Scope) -> Iterator[Constant]:
     "Give the constants of one graph, and add them and their aliases to `scope`."
     for tensor in graph.initializer:
-        scope[tensor.name] = Constant(tensor.name, tensor, graph), False
+        scope[tensor.name] = Constant(tensor.name, tensor, graph), False, 0
         yield scope[tensor.name][0]
     for node in (node for node in graph.node if len(node.output) == 1):
         operator, (name,) = operator_of(node), node.output
         if operator == "Constant" and node.attribute and node.attribute[0].HasField("t"):
-            scope[name] = Constant(name, node.attribute[0].t, graph, node), False
+            scope[name] = Constant(name, node.attribute[0].t, graph, node), False, 0
             yield scope[name][0]
-        elif operator in ("Identity", "Transpose") and len(node.input) == 1 and node.input[0] in scope:
-            constant, transposed = scope[node.input[0]]
-            if operator == "Identity" or (len(constant.tensor.dims) == 2 and attribute(node, "perm", []) != [0, 1]):
-                scope[name] = constant, transposed != (operator == "Transpose")
-                constant.aliases.append((graph, node))
+        elif len(node.input) == 1 and node.input[0] in scope and _is_alias(node, scope[node.input[0]][0].tensor):
+            constant, transposed, cast_to = scope[node.input[0]]
+            scope[name] = constant, transposed != (operator == "Transpose"), attribute(node, "to", cast_to)
+            constant.aliases.append((graph, node))
+
+
+def _is_alias(node: Any, tensor: Any) -> bool:
+    if (operator := operator_of(node)) == "Cast":
+        return tensor.data_type in _FLOAT_TYPES and attribute(node, "to", 0) in _WORKING_TYPES
+    is_turn = operator == "Transpose" and len(tensor.dims) == 2 and attribute(node, "perm", []) != [0, 1]
+    return is_turn or operator == "Identity"
 
 # %% ../../../nbs/files/onnx/02_constants.ipynb #aeb28d5a
 def constants_in(graph: Any, outer: Scope | None = None) -> list[Constant]:
@@ -119,15 +128,15 @@ def constants_in(graph: Any, outer: Scope | None = None) -> list[Constant]:
     constants = list(_define(graph, scope))
     for node in graph.node:
         if not (node.output and node.output[0] in scope):  # which would make it a constant or an alias
-            found = [scope.get(name, (None, False)) for name in node.input]
-            for position, (constant, transposed) in enumerate(found):
+            found = [scope.get(name, (None, False, 0)) for name in node.input]
+            for position, (constant, transposed, cast_to) in enumerate(found):
                 if constant:
-                    inputs = [None if turned else each for each, turned in found]
-                    constant.uses.append(Use(graph, node, position, transposed, inputs))
+                    inputs = [None if turned or cast else each for each, turned, cast in found]
+                    constant.uses.append(Use(graph, node, position, transposed, inputs, cast_to))
         for subgraph in subgraphs(node):
             constants += constants_in(subgraph, scope)
-    for constant, transposed in (scope[each.name] for each in graph.output if each.name in scope):
-        constant.uses.append(Use(graph, None, 0, transposed, []))
+    for constant, transposed, cast_to in (scope[each.name] for each in graph.output if each.name in scope):
+        constant.uses.append(Use(graph, None, 0, transposed, [], cast_to))
     return constants
 
 # %% ../../../nbs/files/onnx/02_constants.ipynb #ba708d62

@@ -28,9 +28,15 @@ from ...storage.flat import byte_slabs
 from ...storage.lazy import LazyArray
 
 # %% ../../../nbs/files/onnx/04_rewriting.ipynb #0bad8c72
-def _working(constant: Constant) -> Any:
-    "The tensor whose type is the working type."
-    return (constant.packing.scales if constant.packing else constant).tensor
+def _types_used(constant: Constant) -> set[int]:
+    return {use.cast_to or constant.tensor.data_type for use in constant.uses}
+
+
+def _working(constant: Constant, fmt: Any) -> Any:
+    "A tensor whose type is the working type, for a constant that is to be in `fmt`."
+    if constant.packing or isinstance(fmt, Format) or len(types := _types_used(constant)) != 1:
+        return (constant.packing.scales if constant.packing else constant).tensor
+    return onnx_package().TensorProto(data_type=types.pop())
 
 
 def _opset(model: Any) -> int:
@@ -55,7 +61,7 @@ def _summed_axis(constant: Constant, use: Use) -> int | None:
 # %% ../../../nbs/files/onnx/04_rewriting.ipynb #c140c084
 def fitted(model: Any, constant: Constant, layout: Layout) -> Layout | str:
     "The layout that a constant takes when `layout` is asked for, or the reason to keep it."
-    fmt, working = layout.format, dtype_format(dtype_of(_working(constant)))
+    fmt, working = layout.format, dtype_format(dtype := dtype_of(_working(constant, layout.format)))
     axes = {_summed_axis(constant, use) for use in constant.uses}
     if len(layout.shape) < 2 or not layout.size or not constant.uses:
         return "not a matrix" if constant.uses else "not used"
@@ -68,8 +74,10 @@ def fitted(model: Any, constant: Constant, layout: Layout) -> Layout | str:
         return _fitted_floats(model, constant, layout, working)
     if len(layout.shape) > 2 or len(axes) > 1:
         return "a stack of matrices" if len(layout.shape) > 2 else "multiplied along both its axes"
+    if len(_types_used(constant)) > 1:
+        return "multiplied in several types"
     if working is None or working.name not in ("fp32", "fp16", "bf16"):
-        return f"MatMulNBits does not compute in {dtype_of(_working(constant))}"
+        return f"MatMulNBits does not compute in {dtype}"
     return Layout.of(layout.shape, _with_scales(fmt, working), axes.pop())
 
 # %% ../../../nbs/files/onnx/04_rewriting.ipynb #b880d331
@@ -86,7 +94,9 @@ def _fitted_floats(model: Any, constant: Constant, layout: Layout, working: Form
     onnx, fmt = onnx_package(), layout.format
     assert isinstance(fmt, Format)
     if working and fmt.bits >= working.bits:
-        return Layout(layout.shape, working) if constant.packing else f"the model computes in {working}"
+        is_cast = any(use.cast_to for use in constant.uses)
+        reason = f"already stored in {working}" if is_cast else f"the model computes in {working}"
+        return Layout(layout.shape, working) if constant.packing else reason
     castable = onnx.defs.get_schema("Cast", _opset(model)).type_constraints[0].allowed_type_strs
     if f"tensor({onnx.TensorProto.DataType.Name(type_number(fmt)).lower()})" not in castable:
         return f"the model's opset, {_opset(model)}, has no {fmt}"
@@ -194,7 +204,7 @@ def _product(editor: Editor, node: Any, operator: str, weight: list[str], workin
 # %% ../../../nbs/files/onnx/04_rewriting.ipynb #c10cfa01
 def _replace(editor: Editor, name: str, constant: Constant, array: LazyArray, operands: Any) -> None:
     "Put `array` in the place of a constant."
-    layout, working, nodes = array.layout, _working(constant), list[Any]()
+    layout, working, nodes = array.layout, _working(constant, array.format), list[Any]()
     assert layout
     if isinstance(fmt := layout.format, Scheme):
         tensors = _packed_tensors(editor, name, layout, working, partial(operands, array, dtype_of(working)))
