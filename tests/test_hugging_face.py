@@ -314,3 +314,19 @@ def test_a_large_model_streams(tmp_path):
     assert int(peak) < block.nbytes / 2
     with fl.open(tmp_path / "out") as file:
         assert np.array_equal(file["layers.7.fc.weight"][-3], fl.round_to(block[0], "int4_asym"))
+
+
+@pytest.mark.parametrize("fmt", [{"*embed*": "fp16"}, "fp8_e4m3"])
+def test_the_type_to_run_in_is_stated_where_the_source_has_none(tmp_path, llama, fmt):
+    config = json.loads((shutil.copytree(llama, tmp_path / "in") / "config.json").read_text())
+    del config["dtype"]
+    (tmp_path / "in/config.json").write_text(json.dumps(config))
+    fl.convert(tmp_path / "in", tmp_path / "out", fmt)
+    assert pretrained(tmp_path / "out").dtype == torch.float32
+
+
+@pytest.mark.parametrize("name, fmt", [("out.h5", "same"), ("out.safetensors", "same"), ("out.npz", "fp16")])
+def test_a_single_file_leaves_out_the_configuration_and_the_tokenizer(tmp_path, source, name, fmt):
+    assert "config.json" not in fl.convert(source, tmp_path / "int4", "int4").losses
+    losses = fl.convert(tmp_path / "int4", tmp_path / name, fmt).losses
+    assert {"1_Pooling/config.json", "config.json", "modules.json", "tokenizer.json"} <= {*losses}

@@ -9,6 +9,7 @@ __all__ = ['File', 'open', 'Tensors', 'load']
 import json
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..core.interrupts import holding_interrupts
 from ..display.text import size_text
 from .file_type import Contents, FileType, Opener, file_types
 from .listing import entries_of, listing_html
+from .types.hugging_face import settings_in
 from .types.shards import SHARDS, checkpoint_in, read_shards
 from ..quant.quantized import Quantized
 from ..storage.atomic import absolute
@@ -78,6 +80,8 @@ class File(Mapping[str, LazyArray]):
                     self.refusal = f"{self.path}: {error}"
                 for contents in (self.stored, self.contents)[self.contents is self.stored :]:
                     _hand_out_attrs(contents)
+                    if "safetensors" in self.kind and self.path.is_dir():
+                        contents.structure = partial(_folder_structure, absolute(path))
         except BaseException:
             self.close()
             raise
@@ -169,6 +173,11 @@ def _read(path: Path, opener: Opener) -> tuple[FileType, Any]:
     except ValueError as error:
         raise ValueError(str(error) if str(error).startswith(f"{absolute(path)}: ") else f"{path}: {error}") from None
     return kind, contents
+
+
+def _folder_structure(folder: Path) -> tuple[dict[str, Any], list[str]]:
+    "Only another folder can hold a model's configuration and tokenizer."
+    return {}, sorted(path.relative_to(folder).as_posix() for path in settings_in(folder))
 
 
 def _hand_out_attrs(contents: Any) -> None:
