@@ -15,7 +15,7 @@ from ..core.format import Format
 from ..formats.integer import Integer
 from ..formats.names import FORMATS, name_of, parse_format, unknown_name
 from .block_matrices import fp8_squares
-from .code_books import CODEBOOK_SPEC, iq4_nl, nf4
+from .code_books import CODEBOOK_SPEC, Codebook, iq4_nl, nf4
 from .integer_blocks import INT_SCHEMES, IntBlocks
 from .mx import MX_SCHEMES
 from .nvfp4 import nvfp4
@@ -33,6 +33,11 @@ def get_format(named: Any) -> Format | Scheme:
     "The format or scheme for a name in any letter case, a NumPy, ml_dtypes or torch dtype, or itself."
     if isinstance(named, str):
         return _by_name(named)
+    if isinstance(named, Element) and not isinstance(named, Format):
+        kind = "codebook" if isinstance(named, Codebook) else "element"
+        raise TypeError(
+            f"{named.name} has no scales of its own: put it in a scheme, as in Scheme({kind}, block_size=64)"
+        )
     return named if isinstance(named, (Format, Scheme)) else _by_name(name_of(named))
 
 

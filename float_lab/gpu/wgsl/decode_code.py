@@ -101,4 +101,8 @@ def _(f: Format) -> list[str]:
 
 def decoder(name: str, element: Element) -> str:
     "WGSL for `fn name(code: u32) -> u32`: the float32 bits of a code of `element`."
-    return function(f"{name}(code: u32) -> u32", _steps(element))
+    signature, steps = f"{name}(code: u32) -> u32", _steps(element)
+    if element.bits > 4 and steps[0].startswith(table := "var table"):  # a compiler would copy it to every call
+        shared = steps[0].replace(table, f"var<private> {name}_entries")
+        return f"{shared}\n" + function(signature, [f"return {name}_entries[code];"])
+    return function(signature, steps)
