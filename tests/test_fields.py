@@ -268,6 +268,50 @@ def test_chunks_of_one_value_are_not_made_larger(tmp_path):
     assert_within(read(source, "SOI_Darwin"), read(tmp_path / "b.nc", "SOI_Darwin"), 0.01)
 
 
+def test_a_variable_that_is_shorter_than_its_axis_stays_masked_there(tmp_path):
+    with netCDF4.Dataset(tmp_path / "in.nc", "w") as file:
+        file.createDimension("time", None), file.createDimension("x", 5000)
+        file.createVariable("time", "f8", "time")[:] = np.arange(12)
+        file.createVariable("t", "f4", ("time", "x"))[:10] = smooth(10, 5000)
+    for compress in ("gzip", "szip"):
+        fl.convert(tmp_path / "in.nc", tmp_path / "out.nc", abs_error=0.05, compress=compress, overwrite=True)
+        assert_within(read(tmp_path / "in.nc"), read(tmp_path / "out.nc"), 0.05)
+
+
+@pytest.mark.parametrize("bound", [0.05, 0.5])
+def test_xarray_can_join_and_shift_our_files_and_save_them_again(tmp_path, bound):
+    sea, paths = xarray.load_dataset(IRIS / "ostia_monthly.nc")[["surface_temperature"]], []
+    for start in range(0, 54, 9):
+        fl.convert(sea.isel(time=slice(start, start + 9)), path := tmp_path / f"{start:02}.nc", abs_error=bound)
+        paths.append(path)
+    with xarray.open_mfdataset(paths) as joined:
+        assert "scale_factor" in joined.surface_temperature.encoding
+        joined.shift(time=1).to_netcdf(tmp_path / "all.nc")
+    expected = np.ma.masked_invalid(sea.shift(time=1).surface_temperature.values)
+    assert_within(expected, read(tmp_path / "all.nc", "surface_temperature"), bound)
+
+
+@pytest.mark.parametrize("first", [{"abs_error": 0.05}, {"rel_error": 2e-4}])
+def test_the_recorded_bound_of_a_second_conversion_is_true_of_the_first_source(tmp_path, first):
+    fl.convert(write(tmp_path / "in.nc", values := smooth(90, 90)), tmp_path / "a.nc", **first)
+    fl.convert(tmp_path / "a.nc", tmp_path / "b.nc", abs_error=0.13)
+    with netCDF4.Dataset(tmp_path / "b.nc") as file:
+        assert 0.13 < abs(file["t"][:] - values).max() <= file["t"].quantization_maximum_absolute_error < 0.2
+
+
+def test_szip_leaves_kept_variables_no_larger(tmp_path):
+    with netCDF4.Dataset(write(tmp_path / "in.nc", smooth(90, 90)), "a") as file:
+        file.createVariable("kept", "f4", ("z", "y"), zlib=True)[:] = smooth(90, 90).round(1)
+    kept = fl.convert(tmp_path / "in.nc", tmp_path / "out.nc", abs_error={"t": 0.05}, compress="szip")["kept"]
+    assert kept.nbytes == kept.nbytes_before
+
+
+def test_netcdf3_onto_itself(tmp_path):
+    (path := tmp_path / "a.nc").write_bytes(old := (IRIS / "space_weather.nc").read_bytes())
+    report = fl.convert(path, path, abs_error=0.01, overwrite=True)
+    assert (report.source_size, report.target_size) == (len(old), path.stat().st_size)
+
+
 def test_whole_numbers_and_constants_stay_exact(tmp_path):
     fl.save(tmp_path / "in.npz", data := {"count": smooth(40, 50).round(), "same": np.full((40, 50), 273.15)})
     fl.convert(tmp_path / "in.npz", tmp_path / "out.nc", abs_error=0.3)
@@ -474,5 +518,6 @@ def test_the_command_takes_bounds_and_formats_by_pattern(tmp_path, monkeypatch, 
         return [change[key] for change in json.loads(capsys.readouterr().out)["tensors"]]
 
     assert changes("--abs-error a=0.5 --abs-error 0.1 --rel-error c=1%", "bound") == ["±0.5", "±0.1", "±0.1 and ±1%"]
+    assert changes("--abs-error a=0.5,b=0.25", "bound") == ["±0.5", "±0.25", None]
     assert changes("-f q4_0 -f [bc]=q8_0 -f c=same", "after") == ["q4_0", "q8_0", "fp32"]
     assert run(["convert", "in.npz", "x.nc", "--abs-error", "1%"]) == 1 and "0.01, not" in capsys.readouterr().err

@@ -31,9 +31,9 @@ def test_names_link_in_prose_alone(build):
 
 def test_every_public_name_is_explained_and_hidden_cells_are_left_out(build):
     build.stage()
-    for package, alias in (fl, "fl"), (gpu, "gpu"):
+    for package, alias in (fl, "fl"), (gpu, "gpu"), (fl.models, "models"):
         page = (build.STAGE / f"reference/{package.__name__}.md").read_text("utf-8")
-        for name in set(package.__all__) - {"gpu"}:
+        for name in set(package.__all__) - {"gpu", "models"}:
             summary = page.split(f"{{#{alias}.{name}}}")[1].split("\n\n")[2]
             assert summary and not summary.startswith(("```", ":::", "#")), f"{alias}.{name} has no docstring"
     cells = json.loads((build.STAGE / "index.ipynb").read_bytes())["cells"]

@@ -10,18 +10,18 @@ import json
 import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .convert import convert
+from .convert import convert, opened
 from .report import Conversion
 from ..display.html import table_html
 from ..display.text import size_text, table_text
 from ..files.opening import File
-from ..files.saving import save
 from ..storage.cf_packing import unpacked
 from ..storage.markers import markers_of
 
@@ -124,12 +124,10 @@ def compare_bounds(x: Any, abs_error: Any, rel_error: Any, **options: Any) -> Bo
     ]
     if not all(lists):
         raise ValueError("there are no bounds to compare")
-    with tempfile.TemporaryDirectory() as folder:
-        if not isinstance(x, File):
-            save(path := Path(folder, "data.nc"), x)
-            with File(path) as file:
-                return compare_bounds(file, abs_error, rel_error, **options)
-        target, rows = Path(folder, "out.nc" if getattr(x.contents, "is_netcdf", True) else "out.h5"), []
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        is_plain_hdf5 = isinstance(x, File) and not getattr(x.contents, "is_netcdf", True)
+        target, rows = Path(folder, "out.h5" if is_plain_hdf5 else "out.nc"), []
+        x = x if isinstance(x, File) else stack.enter_context(opened(x, target))
         options |= {"overwrite": True, "follow_external": x.opener.follow_external}
         for absolute, relative in ((a, r) for a in lists[0] for r in lists[1]):
             report = convert(x.path, target, abs_error=absolute, rel_error=relative, **options)

@@ -18,6 +18,7 @@ from .converted import precision_claims
 from .original import Original
 from ..core.threads import map_spans
 from ..cpu.inputs import LEAST_SPAN
+from ..fields.bounds import Bound
 from ..fields.encodings import Encoding, Field, Predicted
 from ..fields.grid_rounding import Grid
 from ..fields.packing import Packing
@@ -40,8 +41,17 @@ def container_attrs() -> dict[str, Any]:
 
 def _claims(field: Field, rule: Any, is_netcdf: bool) -> dict[str, np.ndarray]:
     bound = field.bound
-    stated = {f"quantization_maximum_{kind}_error": value for kind, value in vars(bound).items() if value < math.inf}
-    found = {name: np.array([value]) for name, value in stated.items()}
+    names = [f"quantization_maximum_{kind}_error" for kind in ("absolute", "relative")]
+    absolute, relative = (np.asarray(field.array.attrs.get(name, "")) for name in names)
+    old = Bound(*(float(x.flat[0]) if x.size == 1 and x.dtype.kind == "f" else math.inf for x in (absolute, relative)))
+    totals = bound.absolute, bound.relative
+    if old != Bound():
+        largest = max(-field.found.low, field.found.high, 0) / (1 - old.relative) if old.relative < 1 else math.inf
+        totals = (
+            bound.absolute + min(old.absolute, old.relative * largest),
+            (1 + bound.relative) * (1 + old.relative) - 1,
+        )
+    found = {name: np.array([total]) for name, total in zip(names, totals, strict=True) if total < math.inf}
     is_bitround = isinstance(rule, Grid) and bound.absolute == math.inf and bound.relative > 0
     if is_netcdf and is_bitround and 1 <= rule.kept_bits <= np.finfo(rule.dtype).nmant:
         found |= {"quantization": np.array(CONTAINER, "S"), "quantization_nsb": np.array([rule.kept_bits], np.int32)}

@@ -84,13 +84,13 @@ class Encoding:
 
 # %% ../../nbs/fields/04_encodings.ipynb #823b8044
 def _candidates(field: Field, wishes: Filters, can_pack: bool) -> Iterator[Encoding]:
-    choices, shifts, is_szip = [wishes], (0, 3, 4, 5), wishes.compress == "szip"
+    choices, shifts, is_szip = [wishes], (0, 2, 3, 4, 5), wishes.compress == "szip"
     if is_szip:
         row, ranges = field.chunks[-1], (range(6, 11, 2), range(12, 21, 2), range(22, 33, 2))
         blocks = (min(lengths, key=lambda length: -row % length) for lengths in ranges)
         choices = [replace(wishes, shuffle=False, settings=(h5z.SZIP_NN_OPTION_MASK, block)) for block in blocks]
     if can_pack and field.has_one_marker:
-        tried = ((0,), (False, True)) if is_szip or wishes.compress == "none" else (shifts,)
+        tried = ((0,), is_szip) if is_szip or wishes.compress == "none" else (shifts,)
         for packing in packings(field.found, field.found.tightest(field.bound), field.markers, field.dtype, *tried):
             yield from (Encoding(packing, _at_level(each, 6)) for each in choices)
     yield from (Encoding(Grid(field.bound, field.markers, field.dtype), _at_level(each, 7)) for each in choices)

@@ -60,7 +60,7 @@ class Packing:
             "add_offset": np.array([offset], self.value_dtype),
         }
         named = self.markers.values.keys() & {"_FillValue", "missing_value"}
-        for name in sorted({"_FillValue", *named}) if named or self.has_missing else ():
+        for name in sorted({"_FillValue", *named}):
             found[name] = np.array([self.fill], self.dtype)
         for name in sorted(self.markers.values.keys() & BOUNDS.keys()):
             ends = _levels(self.markers.values[name].ravel(), self.origin, self.step) * (1 << self.shift) + self.base
@@ -82,20 +82,20 @@ def packings(
     markers: Markers,
     value_dtype: np.dtype,
     shifts: tuple[int, ...] = (0,),
-    missing_above: tuple[bool, ...] = (False,),  # for each place to try, whether the missing level is the highest
+    missing_beside: bool = False,  # give missing cells the next level, on either side
 ) -> Iterator[Packing]:
-    "For each shift and place, the packing in the narrowest type that holds the values, if there is one."
+    "For each shift and side, the packing in the narrowest type that holds the values, if there is one."
     if found.low > found.high or not (step := exact_step(found, error, value_dtype)):
         return
-    below, has_missing = math.floor(found.low / step) * step, bool(found.used)
+    below, is_beside = math.floor(found.low / step) * step, missing_beside and bool(found.used)
     first, last = map(int, _levels(np.array([found.low, found.high]), below, step))
-    top = last - first + has_missing
-    for shift, is_above in product(shifts, missing_above if has_missing else [False]):
-        for dtype in map(np.dtype, ("i1", "i2", "i4")[bool(shift) : 2 + (value_dtype == np.float64)]):
+    top = last - first + is_beside
+    for shift, is_above in product(shifts, (False, True)[: 1 + is_beside]):
+        for dtype in map(np.dtype, ("i2", "i4")[: 1 + (value_dtype == np.float64)]):
             limits = np.iinfo(dtype)
-            base = 0 if top << shift <= limits.max else limits.min + max(1 << shift, 2)
-            if base + (top << shift) <= limits.max:
-                origin = below + (first - (has_missing and not is_above)) * step
-                fill = base + is_above * (top << shift) if has_missing else limits.min
-                yield Packing(dtype, value_dtype, step, origin, shift, base, markers, fill, has_missing)
+            base = 0 if top <= limits.max else limits.min + 2
+            if base + (top << shift) <= limits.max >> bool(shift):
+                origin = below + (first - (is_beside and not is_above)) * step
+                fill = base + is_above * (top << shift) if is_beside else limits.min
+                yield Packing(dtype, value_dtype, step, origin, shift, base, markers, fill, bool(found.used))
                 break

@@ -154,7 +154,10 @@ def convert(
     ] = None,
     max_error: Annotated[
         str | None,
-        Option(metavar="E", help="The most RMS error for a tensor, beside its standard deviation: 0.01 or 1%."),
+        Option(
+            metavar="E",
+            help="The most RMS error for a tensor, beside its standard deviation: 0.01 or 1%. See --abs-error.",
+        ),
     ] = None,
     abs_error: Annotated[
         list[str] | None,
@@ -275,7 +278,10 @@ def _fraction(option: str, text: str) -> float:
 # %% ../../nbs/tools/09_cli.ipynb #7749a2ac
 def _by_pattern(given: list[str] | None, parse: Callable[[list[str]], Any]) -> Any:
     "What the texts of a repeated option say: one value, or one for each pattern."
-    parts = [text.rpartition("=") for text in given or ()]
+    texts = [
+        each for text in given or () for each in (re.split(",(?=[^,=]+=)", text) if text.count("=") > 1 else [text])
+    ]
+    parts = [text.rpartition("=") for text in texts]
     general = [value for _, sign, value in parts if not sign]
     found = {"*": parse(general)} if general else {}
     for pattern, _, value in (part for part in parts if part[1]):

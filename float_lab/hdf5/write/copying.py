@@ -308,7 +308,7 @@ def _replace(copy: _Copy, original: Hdf5Array, new: Replacement) -> None:
     if isinstance(fmt, Scheme) and {"DIMENSION_LIST", "REFERENCE_LIST"} & {*original.node.attribute_names}:
         raise ValueError(
             f"tensor {original.name!r} has dimension scales attached or is one, and {fmt} is stored as a "
-            "group, which cannot have any: use an unscaled format, or keep this tensor"
+            "group, which cannot have any: use an error bound (--abs-error) or an unscaled format, or keep this tensor"
         )
     how = writer.how._replace(in_floats=writer.how.in_floats or writer.is_foreign)
     how = _inherited(how, original, new.array)._replace(**new.creation)
