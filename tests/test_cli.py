@@ -154,5 +154,6 @@ def test_a_terminal_gets_a_progress_bar(lab):
     environment = os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "ascii", "PYTHONPATH": os.pathsep.join(sys.path)}
     report = subprocess.check_output([*COMMAND, *arguments], stderr=terminal, env=environment)
     assert b"writing" in os.read(screen, 1 << 16) and b"to bf16" in report and b"\x1b" not in report
+    assert b"m.safetensors -> o.h5" in report  # with no arrow in its encoding
     os.close(screen)
     os.close(terminal)

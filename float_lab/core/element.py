@@ -19,7 +19,15 @@ def unsigned_dtype(bits: int) -> np.dtype:
 
 # %% ../../nbs/core/06_element.ipynb #9360271c
 class Element:
-    "A type of code. A subclass has `bits`, `spec` and `value_of`, and is hashable."
+    """A type of code, which a `Scheme` scales: the base of `Format`, `Integer` and `Codebook`.
+
+    A subclass of your own defines `bits`, `spec` and `value_of`, and is hashable. To be read back from a file, it also
+    defines `from_spec`.
+
+    >>> element = fl.get_format("mxfp4").element
+    >>> element.values[:8].tolist()
+    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+    """
 
     bits: int  # the width of a code
     spec: str  # a lower-case name without colons, which `from_spec` reads back and files store

@@ -7,8 +7,18 @@ __all__ = ['QuantizeError', 'FlushError']
 
 # %% ../../nbs/core/02_errors.ipynb #a01d5e63
 class QuantizeError(ValueError):
-    "A value cannot be kept in the format that was asked for."
+    """A value cannot be kept in the format that was asked for. It is a kind of `ValueError`.
+
+    >>> fl.quantize([1, 1000], "e4m3fn")
+    Traceback (most recent call last):
+    float_lab.core.errors.QuantizeError: ...1000...
+    """
 
 
 class FlushError(QuantizeError):
-    "Every value of a tensor that is not all zeros would become zero."
+    """Every value of a tensor that is not all zeros would become zero. It is a kind of `QuantizeError`.
+
+    >>> fl.quantize([1e-9, 2e-9], "e4m3fn")
+    Traceback (most recent call last):
+    float_lab.core.errors.FlushError: ...
+    """

@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .arguments import choice, whole_number
+from .arguments import choice, flag, whole_number
 from .element import Element, unsigned_dtype
 from ..display.html import boxes_html, card_html
 from ..display.text import number_text
@@ -26,7 +26,15 @@ _OCP_WIDTHS = {(4, 3), (2, 3), (3, 2), (2, 1), (8, 0)}
 # %% ../../nbs/core/07_format.ipynb #6eabecb5
 @dataclass(frozen=True, init=False, repr=False)
 class Format(Element):
-    "A binary floating-point format of up to 32 bits. Formats with the same layout are equal, whatever their names."
+    """A binary floating-point format of up to 32 bits. Formats with the same layout are equal, whatever their names.
+
+    It keeps its arguments as attributes. Raises `ValueError` if the layout contradicts itself, has over 32 bits, or has
+    values that float64 cannot hold.
+
+    >>> mine = fl.Format(exponent_bits=5, mantissa_bits=7)
+    >>> mine.name, mine.bits, mine.max
+    ('e5m7', 13, 65280.0)
+    """
 
     exponent_bits: int
     mantissa_bits: int
@@ -38,13 +46,17 @@ class Format(Element):
 
     def __init__(
         self,
-        exponent_bits: int,
+        exponent_bits: int,  # the width of the exponent; 0 gives evenly spaced values
         mantissa_bits: int,  # stored bits, without the implied leading one
-        bias: int | None = None,  # by default IEEE's, half the exponent range less one
-        specials: str = "ieee",  # ieee, fn, fnuz, p3109 or none
-        signed: bool = True,
+        # what is subtracted from the stored exponent; by default IEEE's, `2 ** (exponent_bits - 1) - 1`
+        bias: int | None = None,
+        # Which codes are not numbers. `"ieee"`: the top exponent is infinity and NaN. `"fn"`: all ones is NaN.
+        # `"fnuz"`: the code of -0 is NaN. `"p3109"`: as `"fnuz"`, and the highest code is infinity. `"none"`: all are
+        # numbers.
+        specials: str = "ieee",
+        signed: bool = True,  # whether there is a sign bit
         subnormals: bool = True,  # False makes the lowest exponent a normal one, so there is no zero
-        name: str | None = None,  # by default `spec`
+        name: str | None = None,  # what tables and plots call it; by default `spec`
     ) -> None:
         e, m = whole_number("exponent_bits", exponent_bits), whole_number("mantissa_bits", mantissa_bits)
         if min(e, m) < 0 or e + m == 0:
@@ -56,8 +68,8 @@ class Format(Element):
             mantissa_bits=m,
             bias=_ieee_bias(e) if bias is None else whole_number("bias", bias),
             specials=choice("specials", specials, SPECIALS),
-            signed=bool(signed),
-            subnormals=bool(subnormals),
+            signed=flag("signed", signed),
+            subnormals=flag("subnormals", subnormals),
         )
         vars(self)["name"] = self.spec if name is None else str(name)
         _check_layout(self)

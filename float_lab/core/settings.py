@@ -53,7 +53,22 @@ def _parse(text: str) -> Settings:
 
 # %% ../../nbs/core/03_settings.ipynb #4174e687
 class _Current:
-    "The lab's settings, read from `settings.ini` on first use. Assign to its fields to change them in a program."
+    """The settings of this process. None of them changes a numerical result.
+
+    - `adapter`: part of the name of the WebGPU adapter to use. The default, `""`, takes the fastest. Set it before the
+      first use of the GPU.
+    - `threads`: how many CPU threads to use. The default, 0, takes every core, up to 16.
+    - `figure_size`: the width and height of a new plot, in inches. The default is `(7.0, 3.2)`.
+
+    Assign to one to change it. On first use they are read from the section `[float_lab]` of the nearest `settings.ini`,
+    in the working directory or above it, which has lines such as `threads = 4` and `figure_size = 8, 4`.
+
+    Raises `AttributeError` for a setting that does not exist, and `ValueError` if that file has a faulty line.
+
+    >>> fl.settings.figure_size = (7.0, 3.2)
+    >>> fl.settings
+    Settings(adapter=..., threads=..., figure_size=(7.0, 3.2))
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(Settings()):
@@ -64,6 +79,11 @@ class _Current:
             found = Settings()
         vars(self).update(vars(found) | vars(self))
         return vars(self)[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(Settings()):
+            raise AttributeError(f"there is no setting {name!r}; the settings are {', '.join(vars(Settings()))}")
+        vars(self)[name] = value
 
     def __repr__(self) -> str:
         return repr(Settings(**{name: getattr(self, name) for name in vars(Settings())}))

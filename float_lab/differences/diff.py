@@ -22,12 +22,18 @@ from ..files.opening import File
 # %% ../../nbs/differences/03_diff.ipynb #2259876e
 @dataclass(frozen=True)
 class Difference:
-    "One thing other than values in which two files differ."
+    """One thing other than values in which two files differ. `Diff.others` lists them.
 
-    path: str  # of the tensor, group or link; empty for the file itself
-    what: str  # "name", "shape", "type", "link", "attribute units" and the like
-    a: str | None  # as text; None if the first file lacks it
-    b: str | None
+    >>> fl.save("a.npz", {"w": np.ones(2)})
+    >>> fl.save("b.npz", {"w": np.ones(3)})
+    >>> [(found.path, found.what) for found in fl.diff("a.npz", "b.npz").others]
+    [('w', 'shape')]
+    """
+
+    path: str  # the name of the tensor, group or link; empty for the file itself
+    what: str  # what differs: `"name"`, `"shape"`, `"type"`, `"link"`, `"attribute units"` and the like
+    a: str | None  # what the first file has, as text; None if it has nothing there
+    b: str | None  # what the second file has, as text; None if it has nothing there
 
 
 def _cells(found: Difference) -> list[str]:
@@ -57,10 +63,18 @@ def _differences(a: Inventory, b: Inventory) -> Iterator[Difference]:
 # %% ../../nbs/differences/03_diff.ipynb #aa16d5de
 @dataclass(repr=False)
 class Diff:
-    "The result of `fl.diff`. It shows itself as a report; index it by a tensor's name for its errors."
+    """The result of `fl.diff`, true if the files differ. It shows itself as a report.
 
-    a: Path
-    b: Path
+    Index it by a tensor's name for its `TensorDiff`. Raises `KeyError` unless both files have that in the same shape.
+
+    >>> fl.save("a.npz", {"v": np.ones(2), "w": np.ones(2)})
+    >>> fl.save("b.npz", {"v": np.ones(2), "w": np.zeros(2)})
+    >>> list(fl.diff("a.npz", "b.npz").changed)
+    ['w']
+    """
+
+    a: Path  # the first file
+    b: Path  # the second file
     tensors: dict[str, TensorDiff]  # each tensor that both files have in the same shape, changed or not
     others: list[Difference]  # every other difference
 
@@ -107,11 +121,19 @@ class Diff:
 
 # %% ../../nbs/differences/03_diff.ipynb #5d059bfd
 def diff(
-    a: str | os.PathLike[str],  # anything that `open` takes; errors are relative to this file's values
-    b: str | os.PathLike[str],
-    follow_external: bool = False,  # also compare what HDF5 links and storage lead to in other files
+    a: str | os.PathLike[str],  # a file or folder of one of the [file types]; errors are relative to its values
+    b: str | os.PathLike[str],  # the file to compare it with, which may be of another type
+    follow_external: bool = False,
 ) -> Diff:
-    "Every difference between two files, in bounded memory."
+    """Every difference between two files, found in bounded memory. The result is true if there is any.
+
+    Raises `FileNotFoundError` if either is missing, and `ValueError` if either is damaged or of an unknown type.
+
+    >>> fl.save("a.npz", {"w": np.float32([0.25, 1.1])})
+    >>> fl.save("b.h5", {"w": np.float32([0.5, 1.1])})
+    >>> fl.diff("a.npz", "b.h5")["w"].max_abs
+    0.25
+    """
     with File(a, follow_external) as first, File(b, follow_external) as second:
         only = "npy" in (first.kind, second.kind) and len(first) == len(second) == 1  # a .npy file stores no name
         ours, theirs = (inventory(file, next(iter(first)) if only else None) for file in (first, second))

@@ -22,18 +22,25 @@ from ..storage.markers import Markers, markers_of
 # %% ../../nbs/differences/02_value_diff.ipynb #e7fe876a
 @dataclass
 class TensorDiff:
-    "How the values of a tensor in the second file differ from those in the first. Errors are None for text or records."
+    """How a tensor's values in the second file differ from those in the first. Errors are None for text or records.
 
-    name: str
-    count: int  # cells
-    changed: int = 0  # cells whose value differs, other than those that are missing on both sides
-    rms: float | None = None  # the root mean square of the errors
-    relative_rms: float | None = None  # that, over the root mean square of the first file's values
-    rms_over_std: float | None = None  # that, over their standard deviation: what `max_error` bounds
+    >>> fl.save("a.npz", {"w": np.array([1.0, 4.0])})
+    >>> fl.save("b.npz", {"w": np.array([1.0, 5.0])})
+    >>> found = fl.diff("a.npz", "b.npz")["w"]
+    >>> found.changed, found.max_abs, found.max_rel
+    (1, 1.0, 0.25)
+    """
+
+    name: str  # the tensor's name
+    count: int  # how many cells it has
+    changed: int = 0  # how many cells have another value, other than those that are missing on both sides
+    rms: float | None = None  # the root mean square (RMS) of the errors
+    relative_rms: float | None = None  # `rms` over the RMS of the first file's values
+    rms_over_std: float | None = None  # `rms` over their standard deviation, which is what `max_error` bounds
     max_abs: float | None = None  # the largest error
     max_rel: float | None = None  # the largest error as a fraction of its own value; infinite if a zero changed
-    mask_changed: int = 0  # cells that are missing on one side only
-    nan_changed: int = 0  # cells that are not missing, and NaN on one side only
+    mask_changed: int = 0  # how many cells are missing on one side only
+    nan_changed: int = 0  # how many cells are not missing, and NaN on one side only
 
 # %% ../../nbs/differences/02_value_diff.ipynb #28561641
 def _norm(x: np.ndarray) -> float:

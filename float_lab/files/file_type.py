@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.arguments import flag
 from ..schemes.layout import Layout
 from ..storage.atomic import replacing
 from ..storage.flat import OpenFile
@@ -48,7 +49,8 @@ class Opener:
     "Opens the files of one checkpoint, and remembers them."
 
     def __init__(self, follow_external: bool = False) -> None:
-        self.follow_external = follow_external  # whether the user allows data from files that they did not name
+        # Whether the user allows data from files that they did not name.
+        self.follow_external = flag("follow_external", follow_external, ": to get one tensor, index the result by name")
         self.files: list[OpenFile] = []
 
     def __call__(self, path: Path) -> OpenFile:

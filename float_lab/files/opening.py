@@ -17,6 +17,7 @@ import numpy as np
 
 from ..checkpoints.family import assemble
 from ..checkpoints.signs import KEY, config_of, loose_codes
+from ..core.arguments import flag
 from ..core.interrupts import holding_interrupts
 from ..display.text import size_text
 from .file_type import Contents, FileType, Opener, file_types
@@ -62,11 +63,23 @@ def _assembled(stored: Contents, folder: Path) -> Contents:
 
 # %% ../../nbs/files/04_opening.ipynb #3edcfed5
 class File(Mapping[str, LazyArray]):
-    "An open file: a mapping from names to lazy arrays, with the file's `attrs`. `fl.open` makes one."
+    """An open file: a mapping from each tensor's name to a [lazy array], with the file's `attrs`. `fl.open` makes one.
+
+    Raises `KeyError` for a name that it lacks. It can be pickled, and so sent to another process.
+
+    >>> fl.save("a.h5", {"w": np.eye(2)}, attrs={"title": "trial"})
+    >>> with fl.open("a.h5") as file:
+    ...     file.kind, list(file), file.attrs
+    ('HDF5', ['w'], {'title': 'trial'})
+    """
 
     refusal: str | None = None  # why its quantised weights cannot be put together, so that it lists them as stored
 
-    def __init__(self, path: str | os.PathLike[str], follow_external: bool = False) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],  # a file or folder of one of the [file types]
+        follow_external: bool = False,
+    ) -> None:
         self.path, self.opener = Path(path).expanduser(), Opener(follow_external)
         self.contents: Any = Contents()
         try:
@@ -104,7 +117,7 @@ class File(Mapping[str, LazyArray]):
         return getattr(self.contents, "file_size", None) or sum(sizes.values())
 
     def data_size(self, array: LazyArray) -> int:
-        "Bytes that one of the file's arrays takes in it, before any compression."
+        "Bytes that `array`, one of the file's, takes in it, before any compression."
         return array.stored_nbytes
 
     def as_stored(self) -> "File":
@@ -196,13 +209,22 @@ def _reopened(path: Path, follow_external: bool, stamps: list[Any], raw: bool = 
 
 # %% ../../nbs/files/04_opening.ipynb #f915c0d6
 def open(
-    path: str
-    | os.PathLike[str],  # HDF5, netCDF, Zarr, safetensors, NumPy, GGUF or ONNX; a checkpoint's index or folder
-    follow_external: bool = False,  # let an HDF5 file's links and storage lead to other files
-    raw: bool = False,  # list the codes and scales of a checkpoint that is already quantised, as they are stored
+    path: str | os.PathLike[str],  # a file or folder of one of the [file types], or the index of a sharded checkpoint
+    follow_external: bool = False,
+    # for a checkpoint that another tool has quantised: list its codes and scales as they are stored, not as weights
+    raw: bool = False,
 ) -> File:
-    "Open a file of tensors without reading them. Use it in a `with` block, or `close` it."
-    file = File(path, follow_external)
+    """Open a file of tensors without reading them: each is a [lazy array]. Use it in a `with` block, or `close` it.
+
+    Raises `FileNotFoundError` if there is no such file, `ValueError` if it is damaged or of an unknown type, and
+    `ImportError` if its type needs a package that is not installed.
+
+    >>> fl.save("a.safetensors", {"w": np.arange(6.0).reshape(3, 2)})
+    >>> with fl.open("a.safetensors") as file:
+    ...     file["w"].shape, file["w"][2]
+    ((3, 2), array([4., 5.]))
+    """
+    raw, file = flag("raw", raw), File(path, follow_external)
     if file.refusal and not raw:
         file.close()
         raise ValueError(f"{file.refusal}. With raw=True, `open` and `load` give its tensors as they are stored")
@@ -210,15 +232,24 @@ def open(
 
 # %% ../../nbs/files/04_opening.ipynb #381da4b0
 class Tensors(dict[str, Any]):
-    "A dict of arrays and `Quantized` tensors, with `attrs` that `fl.save` keeps."
+    """A dict of arrays and `Quantized` tensors, with `attrs` that `fl.save` keeps. `fl.load` gives one.
 
-    def __init__(self, tensors: Any = (), attrs: Mapping[str, Any] | None = None) -> None:
+    >>> fl.save("a.h5", fl.Tensors({"w": np.eye(2)}, {"title": "trial"}))
+    >>> fl.load("a.h5").attrs
+    {'title': 'trial'}
+    """
+
+    def __init__(
+        self,
+        tensors: Any = (),  # names and tensors, as anything that `dict` takes
+        attrs: Mapping[str, Any] | None = None,  # the file's attributes; by default those of `tensors`, if it has any
+    ) -> None:
         super().__init__(tensors)
         self.attrs = dict(getattr(tensors, "attrs", {}) if attrs is None else attrs)
         self._own: dict[str, tuple[Any, dict[str, Any]]] = dict(getattr(tensors, "_own", {}))
 
     def attrs_of(self, name: str) -> dict[str, Any]:
-        "The attributes that a tensor was loaded with. One that has been replaced since has none."
+        "The attributes that the tensor `name` was loaded with. One that has been replaced since has none."
         loaded, attrs = self._own.get(name, (None, {}))
         return attrs if self[name] is loaded else {}
 
@@ -239,10 +270,20 @@ class Tensors(dict[str, Any]):
 
 # %% ../../nbs/files/04_opening.ipynb #bb417470
 def load(
-    path: str | os.PathLike[str],  # as for `open`
-    follow_external: bool = False,  # let an HDF5 file's links and storage lead to other files
-    raw: bool = False,  # as for `open`
+    path: str | os.PathLike[str],  # a file or folder of one of the [file types], or the index of a sharded checkpoint
+    follow_external: bool = False,
+    # for a checkpoint that another tool has quantised: give its codes and scales as they are stored, not as weights
+    raw: bool = False,
 ) -> Tensors:
-    "Read all the tensors of a file, and its attributes."
+    """Read all the tensors of a file, and its attributes. Each is an array if NumPy has its type, else a `Quantized`.
+
+    Raises `FileNotFoundError` if there is no such file, `ValueError` if it is damaged or of an unknown type, and
+    `ImportError` if its type needs a package that is not installed.
+
+    >>> fl.save("a.h5", {"w": fl.quantize([0.3, 2], "bf16"), "step": np.arange(2)})
+    >>> tensors = fl.load("a.h5")
+    >>> tensors["w"], tensors["step"]
+    (<Quantized bf16 (2,), 4 bytes>, array([0, 1]))
+    """
     with open(path, follow_external, raw) as file:
         return file.load()

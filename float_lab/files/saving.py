@@ -126,19 +126,29 @@ def _in_chunks(dataset: Any) -> Any:
 
 
 def save(
-    path: str | os.PathLike[str],
-    tensors: Any,  # names to arrays, `Quantized`, torch tensors or lazy arrays; one array; a file; an xarray Dataset
+    path: str | os.PathLike[str],  # the file to write; its suffix chooses one of the [file types]
+    # A dict from names to arrays, `Quantized` tensors, torch tensors or lazy arrays, in which a nested dict is a group.
+    # Or one array, which is named after the file; an open `File`; or an xarray Dataset or DataArray.
+    tensors: Any,
     attrs: Mapping[str, Any] | None = None,  # the file's attributes, in place of those that `tensors` came with
-    overwrite: bool = False,  # replace an existing file
+    overwrite: bool = False,
     *,
-    compress: str | None = None,  # HDF5: "gzip", "szip", "zstd" or "none"; by default gzip for a format in `.nc`
-    gzip: int | None = None,  # HDF5: gzip at a level from 1 to 9
-    shuffle: bool | None = None,  # HDF5: group bytes by significance; by default before gzip and zstd
-    checksum: bool = False,  # HDF5: let every reader detect damaged data
-    nbit: bool | None = None,  # HDF5: leave out the padding bits of a type; by default unless it is compressed
-    shard_size: int | str | None = None,  # sharded safetensors: the most in a shard, such as "2GB"; 5 GB by default
+    compress: str | None = None,
+    gzip: int | None = None,
+    shuffle: bool | None = None,
+    checksum: bool = False,
+    nbit: bool | None = None,
+    shard_size: int | str | None = None,
 ) -> None:
-    "Write tensors to a file. Whatever goes wrong, the old file stays whole."
+    """Write tensors to a file, with their bits unchanged. Whatever goes wrong, the old file stays whole.
+
+    Raises `FileExistsError` if the file exists, unless `overwrite` is true. Raises `ValueError` for an unknown suffix,
+    or if that type of file cannot hold a tensor or does not have an option.
+
+    >>> fl.save("model.h5", {"w": fl.quantize(np.eye(32), "nvfp4"), "bias": np.zeros(32)}, compress="gzip")
+    >>> sorted(fl.load("model.h5"))
+    ['bias', 'w']
+    """
     path, xarray = absolute(path), sys.modules.get("xarray")
     kind = type_to_write(path, tensors if isinstance(tensors, File) else None)
     only_name = path.name.split(".")[0] or "data"  # for a single array

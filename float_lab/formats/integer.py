@@ -10,21 +10,28 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..core.arguments import whole_number
+from ..core.arguments import flag, whole_number
 from ..core.element import Element
 from ..core.format import Format
 
 # %% ../../nbs/formats/09_integer.ipynb #4cb964e5
 @dataclass(frozen=True)
 class Integer(Element):
-    "An integer element of 2 to 8 bits: the code, in two's complement if signed, times `2**-fraction_bits`."
+    """An integer element for a `Scheme`: the code, in two's complement if signed, times `2**-fraction_bits`.
 
-    bits: int
-    signed: bool = False
-    fraction_bits: int = 0
+    Raises `ValueError` unless it has 2 to 8 bits, and at most as many fraction bits.
+
+    >>> fl.Integer(2, signed=True).values.tolist()
+    [0.0, 1.0, -2.0, -1.0]
+    """
+
+    bits: int  # the width of a code, from 2 to 8
+    signed: bool = False  # whether the codes are in two's complement, and so cover negative numbers
+    fraction_bits: int = 0  # how many of the bits lie after the binary point
 
     def __post_init__(self) -> None:
         vars(self).update({key: whole_number(key, getattr(self, key)) for key in ("bits", "fraction_bits")})
+        vars(self)["signed"] = flag("signed", self.signed)
         if not (2 <= self.bits <= 8 and 0 <= self.fraction_bits <= self.bits):
             raise ValueError(f"an Integer has 2 to 8 bits, and at most as many fraction bits: got {self!r}")
         fraction = f"f{self.fraction_bits}" * bool(self.fraction_bits)

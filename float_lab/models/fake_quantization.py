@@ -30,14 +30,22 @@ class _StraightThrough(torch.autograd.Function):
 
 # %% ../../nbs/models/03_fake_quantization.ipynb #172a795a
 def fake_quantize(
-    x: torch.Tensor,  # of any floating-point type, on any device
-    fmt: Any,  # a format or a scaled scheme, or its name
-    rounding: str | None = None,  # as for `quantize`
-    saturate: bool = True,  # False gives infinity or NaN for what is out of range
-    seed: Seed = None,  # for stochastic rounding; by default drawn from torch's generator
-    axis: int | None = None,  # for a scheme, the axis that blocks lie along
+    x: torch.Tensor,  # a tensor of any floating-point type, on any device
+    fmt: Any,
+    rounding: str | None = None,
+    saturate: bool = True,  # clamp what is past the range; False gives infinity or NaN for it
+    # for stochastic rounding: a whole number or a NumPy `Generator`; by default from torch's generator
+    seed: Seed = None,
+    # for a scheme, the axis that blocks lie along; by default the last, or the last few if it is short
+    axis: int | None = None,
 ) -> torch.Tensor:
-    "`x` rounded to a format, in its own type and on its own device, with a straight-through gradient."
+    """`x` rounded to a format, in its own type and on its own device. Gradients pass through it unchanged.
+
+    Raises `TypeError` unless `x` is a torch tensor of floats.
+
+    >>> models.fake_quantize(torch.tensor([0.3, 1000.0]), "e4m3fn").tolist()
+    [0.3125, 448.0]
+    """
     if not (isinstance(x, torch.Tensor) and x.is_floating_point()):
         raise TypeError(f"expected a torch tensor of floats, got {getattr(x, 'dtype', '')} {type(x).__name__}")
     if seed is None and rounding == "stochastic":

@@ -17,6 +17,7 @@ import torch
 from ..checkpoints.family import ActivationScale
 from ..checkpoints.signs import loose_codes
 from ..conversion.prequantized import refuse_prequantized
+from ..core.arguments import flag
 from ..core.errors import QuantizeError
 from ..files import opening
 from ..hdf5.write.writer import storable
@@ -39,10 +40,14 @@ def _spellings(name: str, module: torch.nn.Module) -> Iterator[str]:
 
 # %% ../../nbs/models/02_loading.ipynb #e41155f4
 class Unmatched(NamedTuple):
-    "The names that `load` could not pair."
+    """The names that `load` could not pair.
 
-    missing: list[str]  # of the module
-    unexpected: list[str]  # of the file
+    >>> models.load(torch.nn.Linear(2, 2), {"weight": np.eye(2), "extra": np.ones(2)}, strict=False)
+    Unmatched(missing=['bias'], unexpected=['extra'])
+    """
+
+    missing: list[str]  # the module's tensors that the file lacks
+    unexpected: list[str]  # the file's tensors that the module lacks
 
 
 def _paired(module: Any, arrays: Mapping[str, Any], rename: Callable) -> tuple[dict[str, torch.Tensor], Unmatched]:
@@ -105,12 +110,23 @@ def _refuse_quantized(module: torch.nn.Module, arrays: Mapping[str, Any]) -> Non
 
 # %% ../../nbs/models/02_loading.ipynb #4fccb41d
 def load(
-    module: torch.nn.Module,
-    source: Any,  # a path that `fl.open` reads, an open file, or a dict of tensors such as `fl.load` gives
+    module: torch.nn.Module,  # the module to fill; its tensors keep their types
+    source: Any,  # a path to one of the [file types], an open `fl.File`, or a dict of tensors such as `fl.load` gives
     strict: bool = True,  # raise unless the file and the module have the same tensors
-    rename: Callable[[str], str | None] | None = None,  # from a name in the file to the module's, or None to skip it
+    # A function from a name in the file to the module's, or to None to skip it. By default names stay as they are, but
+    # those of a GGUF model become those of transformers.
+    rename: Callable[[str], str | None] | None = None,
 ) -> Unmatched:
-    "Copy the values of a file's tensors into a module, whatever their format. Gives the names that found no partner."
+    """Copy the values of a file's tensors into a module, whatever their format. Gives the names that found no partner.
+
+    Raises `ValueError` if shapes differ, or with `strict` if names do, and `QuantizeError` if a value overflows the
+    module's type.
+
+    >>> layer = torch.nn.Linear(32, 4, bias=False)
+    >>> fl.save("layer.h5", {"weight": fl.quantize(np.ones((4, 32)), "mxfp4")})
+    >>> models.load(layer, "layer.h5"), layer.weight.sum().item()
+    (Unmatched(missing=[], unexpected=[]), 128.0)
+    """
     if isinstance(source, str | os.PathLike):
         with opening.open(source) as file:
             return load(module, file, strict, rename)
@@ -120,7 +136,7 @@ def load(
     pairs, left = _paired(module, arrays, transformers_name if is_gguf else rename or str)
     if left.unexpected:
         refuse_prequantized(arrays)
-    if strict and any(left):
+    if flag("strict", strict) and any(left):
         lists = [
             f"{len(names)} only in the {side}, such as {names[0]!r}"
             for side, names in zip(("module", "file"), left, strict=True)

@@ -104,9 +104,19 @@ def _restore(copies: Iterable[nn.Module], hook_id: int) -> None:
 
 # %% ../../nbs/models/04_simulation.ipynb #9586d038
 class Simulation(ExitStack):
-    "The formats that a model is running in, until `close` or the end of a `with` block."
+    """The formats that a model is running in, until `close()` or the end of a `with` block. `simulate` makes one.
 
-    def __init__(self, weights: dict[str, Any], activations: dict[str, Any]) -> None:
+    >>> simulation = models.simulate(torch.nn.Linear(32, 4), "mxfp4")
+    >>> simulation.weights["weight"].name
+    'mxfp4'
+    >>> simulation.close()
+    """
+
+    def __init__(
+        self,
+        weights: dict[str, Any],  # the format of each weight that is rounded, by its name
+        activations: dict[str, Any],  # the format of each layer's input, by the name of the layer's weight
+    ) -> None:
         super().__init__()
         self.weights, self.activations = weights, activations  # each layer's format, by the name of its weight
 
@@ -115,16 +125,27 @@ class Simulation(ExitStack):
 
 # %% ../../nbs/models/04_simulation.ipynb #78108552
 def simulate(
-    model: nn.Module,
-    weights: Any = None,  # a format or scheme, or a dict with one for each pattern of names; the later match wins
-    activations: Any = None,  # the same, for the inputs of those layers; their scales are chosen on each call
+    model: nn.Module,  # the model to change, whose own weights stay as they are
+    # A [format] or scheme for the weights, or a dict from [patterns] of their names to formats, in which the later
+    # match wins and `"same"` leaves a weight alone. An embedding is rounded only if a pattern matches just embeddings.
+    weights: Any = None,
+    activations: Any = None,  # a format, or such a dict, for the inputs of those layers; scales are chosen on each call
     *,
-    only: str | Iterable[str] | None = None,  # just the layers whose weights match these patterns
-    keep: str | Iterable[str] | None = None,  # leave the layers whose weights match these patterns as they are
-    rounding: str | None = None,  # as for `fake_quantize`
-    saturate: bool = True,
+    only: str | Iterable[str] | None = None,  # round just the layers whose weights match these [patterns]
+    keep: str | Iterable[str] | None = None,  # leave the layers whose weights match these [patterns] as they are
+    rounding: str | None = None,
+    saturate: bool = True,  # clamp what is past the range; False gives infinity or NaN for it
 ) -> Simulation:
-    "Fake-quantise a model's linear and convolution layers whenever it runs. Closing the result undoes that."
+    """Fake-quantise a model's linear and convolution layers whenever it runs. Closing the result undoes that.
+
+    Raises `ValueError` if no format is given, if the model has no such layer, or if a weight is already simulated.
+
+    >>> layer = torch.nn.Linear(1, 1, bias=False)
+    >>> layer.weight.data[:] = 0.3
+    >>> with models.simulate(layer, weights="e4m3fn"):
+    ...     layer(torch.ones(1)).item()
+    0.3125
+    """
     if not (layers := dict(_layers(model))) or (weights is None and activations is None):
         raise ValueError("give a format for weights or activations" if layers else "the model has no layer to quantise")
     inputs = {k: fmt for k, fmt in _formats(activations, layers, only, keep).items() if layers[k].input_axis}

@@ -27,13 +27,20 @@ from ..schemes.lookup import get_format
 
 # %% ../../nbs/quant/08_cast.ipynb #0a9d5950
 def encode(
-    x: Any,  # real numbers: an array of any type, order and strides, a list or a torch tensor
-    fmt: Any,  # a plain format, or its name
-    rounding: str = "nearest_even",  # or nearest_away, toward_zero, up, down, odd, stochastic
+    x: Any,  # an [array] of real numbers
+    fmt: Any,  # an unscaled [format]
+    rounding: str = "nearest_even",
     saturate: bool = False,  # give the largest finite value for overflow and infinity
-    seed: Seed = None,  # for stochastic rounding: a number, or a NumPy `Generator`, which advances
+    seed: Seed = None,
 ) -> np.ndarray:
-    "The code of each value, as uint8, uint16 or uint32."
+    """The code of each value, as uint8, uint16 or uint32. A code is the bits of a value, read as a whole number.
+
+    This is a cast: a value past the range gives infinity, or NaN or the largest value if the format has none. Raises
+    `ValueError` for a scheme, and `QuantizeError` for a NaN if the format has no code for it.
+
+    >>> fl.encode([1.0, -0.3, 1000], "e4m3fn", saturate=True)
+    array([ 56, 170, 126], dtype=uint8)
+    """
     x, f = real_array(x), plain_format(fmt)
     encoder, read = cast_encoder(x, f, rounding, saturate, seed)
     if _walk_transposed(x, f, encoder.rounder.rounding):
@@ -44,10 +51,16 @@ def encode(
 
 # %% ../../nbs/quant/08_cast.ipynb #6cc15742
 def decode(
-    codes: Any,  # integers
-    fmt: Any,  # a plain format, or its name
+    codes: Any,  # an array or a list of whole numbers, as `encode` gives them
+    fmt: Any,  # an unscaled [format]
 ) -> np.ndarray:
-    "The value of each code, as float32, or as float64 where float32 cannot hold the format."
+    """The value of each code, as float32, or as float64 where float32 cannot hold the format.
+
+    Raises `ValueError` for a scheme or a code that the format does not have, and `TypeError` for floats.
+
+    >>> fl.decode([0x38, 0x7E, 0x7F], "e4m3fn")
+    array([  1., 448.,  nan], dtype=float32)
+    """
     f = plain_format(fmt)
     codes = as_codes(codes, f)
     if codes.ndim > 1 and codes.flags.fnc:
@@ -58,17 +71,24 @@ def decode(
 
 # %% ../../nbs/quant/08_cast.ipynb #4b514070
 def round_to(
-    x: Any,  # real numbers: an array of any type, order and strides, a list, a torch tensor, or Dask's or xarray's
-    fmt: Any,  # a format or a scaled scheme, or its name
-    rounding: str | None = None,  # as for `quantize`
+    x: Any,  # an [array] of real numbers, a Dask array, or an xarray DataArray or Dataset
+    fmt: Any,
+    rounding: str | None = None,
     saturate: bool = False,  # give the largest finite value for overflow and infinity
-    seed: Seed = None,  # for stochastic rounding: a number, or a NumPy `Generator`, which advances
-    axis: int | None = None,  # for a scheme, the axis that blocks lie along
+    seed: Seed = None,
+    # for a scheme, the axis that blocks lie along; by default the last, or the last few if it is short
+    axis: int | None = None,
 ) -> Any:
     """The value of the format that each value rounds to: float64 for float64 input, otherwise as `decode` gives it.
 
-    In a scheme, a block with a NaN or an infinity becomes NaN. A Dask array, a DataArray or a Dataset comes back as
-    one, and stays lazy. Anything else gives a NumPy array.
+    This is a cast: a value past the range gives infinity, or NaN or the largest value if the format has none. In a
+    scheme, a block with a NaN or an infinity becomes NaN. A Dask array, a DataArray or a Dataset comes back as one, and
+    stays lazy. Anything else gives a NumPy array.
+
+    Raises `QuantizeError` for a NaN if an unscaled format has no code for it.
+
+    >>> fl.round_to([0.3, 1000], "e4m3fn").tolist(), fl.round_to(0.3, "e4m3fn", "down").item()
+    ([0.3125, nan], 0.28125)
     """
     if hasattr(x, "__dask_graph__"):  # xarray's types have this too, whatever they hold
         return _round_lazily(x, fmt, rounding, saturate, seed, axis)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.arguments import flag
 from ..core.element import unsigned_dtype
 from ..core.format import Format
 from ..core.threads import map_spans
@@ -264,7 +265,7 @@ def encoder_for(
     search: Search | None = None,  # by default, one without importance if the scheme's method is "search"
 ) -> Encoder:
     "The encoder for one tensor."
-    fmt = layout.format
+    fmt, saturate = layout.format, flag("saturate", saturate)
     rounding = fmt.rounding if rounding is None else rounding
     if isinstance(fmt, Format):
         return Encoder(layout, Rounder(fmt, rounding, saturate, seed), strict)

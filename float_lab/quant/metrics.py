@@ -57,21 +57,26 @@ def overflow_limit(f: Format) -> float:
 # %% ../../nbs/quant/02_metrics.ipynb #9e887379
 @dataclass
 class ErrorStats:
-    "The error of rounding some values. Add to it with `add`, or sum several with `+`."
+    """The error of rounding some values. Start with an empty one and `add` arrays to it, or sum several with `+`.
 
-    count: int = 0  # values seen
-    norm: float = 0.0  # the Euclidean norm of the finite originals
-    error_norm: float = 0.0  # that of their errors
+    >>> stats = fl.ErrorStats().add([3.0, 4.0], [3.0, 4.5])
+    >>> stats.max_error, round(stats.relative_rms, 3), round(stats.snr_db)
+    (0.5, 0.1, 20)
+    """
+
+    count: int = 0  # how many values were seen
+    norm: float = 0.0  # the Euclidean norm of the original values that are finite
+    error_norm: float = 0.0  # the Euclidean norm of their errors
     max_error: float = 0.0  # the largest error, as a magnitude
-    overflowed: int = 0  # values past the format's range
-    flushed: int = 0  # values that became zero
-    finite: int = 0  # originals that are neither infinite nor NaN
-    mean: float = 0.0  # their mean
+    overflowed: int = 0  # how many values were past the format's range
+    flushed: int = 0  # how many values were not zero, but became zero
+    finite: int = 0  # how many original values were neither infinite nor NaN
+    mean: float = 0.0  # the mean of those finite values
     spread: float = 0.0  # the Euclidean norm of their distances from that mean
 
     @classmethod
     def of(cls, original: np.ndarray, rounded: np.ndarray, fmt: Format | Scheme | None = None) -> "ErrorStats":
-        "The error of flat float32 or float64 arrays, found on this thread."
+        "What `add` counts for `original`, `rounded` and `fmt`, but of flat float32 or float64 arrays, on one thread."
         limit, unit = overflow_limit(fmt) if isinstance(fmt, Format) else math.inf, 1.0
         centre = _first_finite(original)
         total, squares, noise, finite, peak, *rest = _error_loop(original, rounded, centre, None)
@@ -85,8 +90,13 @@ class ErrorStats:
         norm, (worst, overflowed, flushed) = math.hypot(spread, mean * math.sqrt(finite)), rest
         return cls(original.size, norm, math.sqrt(noise) / unit, worst, overflowed, flushed, finite, mean, spread)
 
-    def add(self, original: Any, rounded: Any, fmt: Format | Scheme | None = None) -> "ErrorStats":
-        "Count in two arrays of one size. With `fmt`, values clamped to its limit count as overflowed."
+    def add(
+        self,
+        original: Any,  # an [array] of values
+        rounded: Any,  # what they became; another size is a `ValueError`
+        fmt: Format | Scheme | None = None,  # if given, values that were clamped to its limit count as overflowed
+    ) -> "ErrorStats":
+        "Count in more values. Gives this same object."
         x, y = real_array(original), real_array(rounded)
         if x.size != y.size:
             raise ValueError(f"there are {x.size:,} original values and {y.size:,} rounded ones")
@@ -120,7 +130,7 @@ class ErrorStats:
 
     @property
     def snr_db(self) -> float:
-        "The signal-to-noise ratio in decibels: infinite where nothing was lost."
+        "The [SNR] in decibels: infinite where nothing was lost."
         return 0.0 - 20 * math.log10(self.relative_rms) if self.relative_rms else math.inf
 
     def _over(self, norm: float) -> float:

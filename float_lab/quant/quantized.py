@@ -28,11 +28,23 @@ from ..schemes.scheme import Scheme
 
 # %% ../../nbs/quant/06_quantized.ipynb #f26dd894
 class Quantized:
-    "Densely packed codes, their scales if any, a shape and a format."
+    """Densely packed codes, their scales if any, a shape and a format. `quantize` and `load` make one.
+
+    Indexing decodes only what is asked for, and `np.asarray` decodes all of it. Its constructor takes bytes that are
+    already packed; `from_parts` is easier. Raises `ValueError` if those bytes do not fit the layout.
+
+    >>> q = fl.Quantized.from_parts("int8_row", (2, 2), codes=[[128, 130], [127, 138]], scales=[[0.5], [2.0]])
+    >>> q[1].tolist(), q.nbytes
+    ([-2.0, 20.0], 12)
+    """
 
     __slots__ = ("__weakref__", "layout", "parts")
 
-    def __init__(self, layout: Layout, parts: Mapping[str, np.ndarray]):
+    def __init__(
+        self,
+        layout: Layout,  # the shape and the format
+        parts: Mapping[str, np.ndarray],  # a flat uint8 array for each name in `layout.part_nbytes`, of that length
+    ) -> None:
         found = {}
         for part, data in parts.items():
             if getattr(data, "dtype", None) == np.uint8:
@@ -46,16 +58,16 @@ class Quantized:
     @classmethod
     def from_parts(
         cls,
-        fmt: Any,  # a format or a scaled scheme, or its name
-        shape: Any,
-        codes: Any,  # the elements: their codes, their values as floats, or packed bytes
+        fmt: Any,
+        shape: Any,  # the shape of the values
+        codes: Any,  # the elements, as an array of their codes, of their values as floats, or of packed bytes
         scales: Any = None,  # for each block, in the order of the property `scales`: numbers, or codes as uint8
         offsets: Any = None,  # each block's zero point or minimum, if the scheme has them
-        tensor_scale: Any = None,
-        axis: int | None = None,  # the axis that blocks lie along, as for `quantize`
+        tensor_scale: Any = None,  # the number that multiplies all scales, if the scheme has one
+        axis: int | None = None,  # the axis that blocks lie along; by default the last, or the last few if it is short
         **others: Any,  # `sub_scales` and `sub_offsets`, for two levels of scales
     ) -> "Quantized":
-        "A tensor that was quantised elsewhere. Nothing is rounded: a number that its part cannot hold is an error."
+        "A tensor that was quantised elsewhere. Nothing is rounded: what a part cannot hold is a `ValueError`."
         layout = Layout.of(as_shape(shape), get_format(fmt), axis)
         given = {"codes": codes, "scales": scales, "offsets": offsets, "tensor_scale": tensor_scale, **others}
         found = given_parts(layout, given, [*layout.parts], exact=True)
@@ -63,7 +75,7 @@ class Quantized:
 
     @classmethod
     def from_codes(cls, codes: Any, fmt: Any) -> "Quantized":
-        "Pack the codes of a plain format, as `encode` gives them. Shares memory where the layouts agree."
+        "Pack the `codes` that `encode` gives for the unscaled format `fmt`. Shares memory where the layouts agree."
         f = plain_format(fmt)
         codes = as_codes(codes, f)
         flat = flat_range(codes, 0, codes.size)
@@ -73,7 +85,7 @@ class Quantized:
 
     @classmethod
     def from_array(cls, x: Any) -> "Quantized":
-        "The bits of a NumPy, ml_dtypes or torch float array, in its own format. Shares memory where the layouts agree."
+        "The bits of `x`, a NumPy, ml_dtypes or torch float array, in its own format. Shares memory where it can."
         x = as_array(x)
         f = dtype_format(x.dtype)
         if f is None:
@@ -81,8 +93,13 @@ class Quantized:
         return cls.from_codes(x.view(f.code_dtype.newbyteorder(x.dtype.byteorder)), f)
 
     @classmethod
-    def from_onnx(cls, *operands: Any, **attributes: Any) -> "Quantized":
-        "A weight from the operands of ONNX Runtime's MatMulNBits; see `from_operands`."
+    def from_onnx(
+        cls,
+        # `b` as uint8 `(N, blocks, bytes)`, `scales` as `(N, blocks)`, and any `zero_points`, packed or as floats
+        *operands: Any,
+        **attributes: Any,  # `K`, the number of columns; `bits`, 2, 4 (the default) or 8; `block_size`, by default 32
+    ) -> "Quantized":
+        "The `(N, K)` weight that the operands of ONNX Runtime's MatMulNBits describe."
         from float_lab.quant.matmul_nbits import from_operands
 
         return from_operands(*operands, **attributes)
@@ -172,7 +189,7 @@ class Quantized:
         return self.layout.shaped(self._unpacked("codes")).view(dtype)
 
     def to_onnx(self) -> Any:
-        "The operands of ONNX Runtime's MatMulNBits for this weight; see `to_operands`."
+        "A dict of `b`, `scales`, `zero_points`, `K`, `bits` and `block_size` for ONNX Runtime's MatMulNBits."
         from float_lab.quant.matmul_nbits import to_operands
 
         return to_operands(self)

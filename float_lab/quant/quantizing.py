@@ -30,23 +30,37 @@ from ..schemes.scheme import Scheme
 
 # %% ../../nbs/quant/07_quantizing.ipynb #dfdf81c8
 def quantize(
-    x: Any,  # real numbers: an array of any type, order and strides, a list or a torch tensor
-    fmt: Any,  # a format or a scaled scheme, or its name
-    rounding: str | None = None,  # by default nearest_even; for integer blocks, ONNX Runtime's nearest_away
-    saturate: bool = False,  # clamp what is out of range, instead of raising
-    seed: Seed = None,  # for stochastic rounding: a number, or a NumPy `Generator`, which advances
-    axis: int | None = None,  # the axis that blocks lie along; by default the last, or the last few if it is short
+    x: Any,  # an [array] of real numbers
+    fmt: Any,
+    rounding: str | None = None,
+    saturate: bool = False,
+    seed: Seed = None,
+    # for a scheme, the axis that blocks lie along; by default the last, or the last few if it is short
+    axis: int | None = None,
     *,
-    method: str | None = None,  # "search" tries many scales for less error; by default "rule", if the scheme has one
-    importance: Any = None,  # for a search: the weight of each column's squared error, or anything that broadcasts
-    gram: Any = None,  # for error feedback: `X.T @ X`, where each row of `X` is an input that the weight multiplies
-    scales: Any = None,  # scales to use in place of the scheme's rule, as `Quantized.scales` gives them
+    # How scales are chosen: `"rule"` follows the scheme's standard, and `"search"` tries many for less error. By
+    # default it is the scheme's own `method`, or a search if there is an `importance` or a `gram`.
+    method: str | None = None,
+    # for a search: how much each column's squared error counts, or any array that broadcasts to `x`
+    importance: Any = None,
+    # `X.T @ X`, where each row of `X` is an input that the weight `x` multiplies. The errors of a row are then chosen
+    # to cancel in the product. It does not go with `importance` or `rounding`.
+    gram: Any = None,
+    scales: Any = None,  # an array of scales to use in place of the scheme's rule, in the shape of `Quantized.scales`
     offsets: Any = None,  # with `scales`, each block's zero point or minimum, if the scheme has them
-    tensor_scale: Any = None,  # the float32 that multiplies all scales, if the scheme has one
-    sub_scales: Any = None,  # with `scales`, each block's integers, if the scheme has two levels
-    sub_offsets: Any = None,
+    tensor_scale: Any = None,  # the number that multiplies all scales, if the scheme has one; by default from `x`
+    sub_scales: Any = None,  # with `scales`, each block's integer multiplier, if the scheme has two levels
+    sub_offsets: Any = None,  # with `offsets`, each block's multiplier of the minimum, if the scheme has two levels
 ) -> Quantized:
-    "Round `x` to a format or scheme and pack it. Raises `QuantizeError` rather than lose a value."
+    """Round `x` to a format or scheme and pack it. Unlike the casts `encode` and `round_to`, it never loses a value.
+
+    Raises `QuantizeError` for a value past the range, or a NaN or an infinity that cannot be kept, and `FlushError` if
+    every value would become zero. An argument that would have no effect is a `ValueError`.
+
+    >>> q = fl.quantize(np.linspace(-6, 6, 64).reshape(2, 32), "mxfp4")
+    >>> q, q.dequantize()[0, :4]
+    (<Quantized mxfp4 (2, 32), 34 bytes>, array([-6., -6., -6., -6.], dtype=float32))
+    """
     x = real_array(x)
     layout = layout_for(x.shape, x.dtype, fmt, axis)
     fixed = {"scales": scales, "offsets": offsets, "sub_scales": sub_scales, "sub_offsets": sub_offsets}

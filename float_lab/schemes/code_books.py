@@ -23,15 +23,22 @@ CODEBOOK_SPEC = r"table((?:[0-9a-f]{8}){2,256})"
 
 @dataclass(frozen=True, init=False, repr=False)
 class Codebook(Element):
-    "An element whose codes are positions in a table of 2 to 256 float32 values."
+    """An element for a `Scheme` whose codes are positions in a table of 2 to 256 float32 values.
+
+    Raises `ValueError` for a table of another length, or with an entry that is not finite.
+
+    >>> scheme = fl.Scheme(fl.Codebook([-1, -0.25, 0, 1]), block_size=4)
+    >>> fl.round_to([8, -7, -2.5, 0.5], scheme).tolist()
+    [8.0, -8.0, -2.0, 0.0]
+    """
 
     spec: str
     in_float32 = True
 
     def __init__(
         self,
-        entries: Any,  # finite numbers, in any order; each is rounded to float32
-        name: str | None = None,  # for people; code books with the same entries are equal
+        entries: Any,  # a list or an array of finite numbers, in any order; each is rounded to float32
+        name: str | None = None,  # what tables and plots call it; code books with the same entries are equal
     ) -> None:
         with np.errstate(over="ignore"):
             table = real_array(entries).astype(np.float32)

@@ -8,6 +8,7 @@ __all__ = ['INT_SCHEMES', 'IntBlocks']
 # %% ../../nbs/schemes/05_integer_blocks.ipynb #6924b934
 from typing import Any
 
+from ..core.arguments import flag
 from ..core.format import Format
 from ..formats.ieee import fp16
 from ..formats.integer import Integer
@@ -15,21 +16,29 @@ from .scheme import Scheme
 
 # %% ../../nbs/schemes/05_integer_blocks.ipynb #8e021bbf
 class IntBlocks(Scheme):
-    "Blocks of integers, identical to those of ONNX Runtime's default (round-to-nearest) quantiser."
+    """Blocks of integers, identical to those of ONNX Runtime's default (round-to-nearest) quantiser.
+
+    Raises `ValueError` unless it has 2 to 8 bits, and a scale format with a sign and a zero.
+
+    >>> scheme = fl.IntBlocks(4, block_size=128, symmetric=False, scale="fp16")
+    >>> scheme.name, scheme.bits
+    ('int4_asym_block128_fp16', 4.15625)
+    """
 
     _follows_input: bool
 
     def __init__(
         self,
-        bits: int = 4,  # 2 to 8
-        block_size: Any = 32,  # as for `Scheme`
-        symmetric: bool = True,  # False stores a zero point for each block
-        scale: Any = None,  # the scales' format; by default fp16 for float16 weights, else fp32
-        name: str | None = None,
+        bits: int = 4,  # the width of each integer, from 2 to 8
+        block_size: Any = 32,  # the values under one scale: a number, `"row"`, `"tensor"`, or `(rows, columns)`
+        symmetric: bool = True,  # whether zero is the middle code; False stores a zero point for each block
+        # the scales' [format], of 8, 16 or 32 bits; by default fp16 for float16 weights, otherwise fp32
+        scale: Any = None,
+        name: str | None = None,  # what tables and plots call it; by default one that `get_format` reads back
     ) -> None:
         if bits not in range(2, 9):
             raise ValueError(f"IntBlocks has 2 to 8 bits, not {bits!r}")
-        rule = "symmetric" if symmetric else "zero_point"
+        rule = "symmetric" if flag("symmetric", symmetric) else "zero_point"
         super().__init__(Integer(bits), "fp32" if scale is None else scale, block_size, rule)
         sides = f"{self.height}x" * (self.height > 1) + str(self.width)
         block = {32: "", "row": "_row", "tensor": "_tensor"}.get(self.block_size, f"_block{sides}")
@@ -42,7 +51,7 @@ class IntBlocks(Scheme):
         return self.decoding == "symmetric"
 
     def for_input(self, source: Format | None) -> Scheme:
-        "With float16 scales if the weights are float16, as in ONNX Runtime."
+        "The same scheme with float16 scales if the weights' format, `source`, is fp16, as in ONNX Runtime."
         if self._follows_input and source == fp16:
             return IntBlocks(self.element.bits, self.block_size, self.symmetric, fp16)
         return self

@@ -55,10 +55,17 @@ def element_of(fmt: Format | Scheme) -> Element:
 # %% ../../nbs/schemes/07_layout.ipynb #0f8fca16
 @dataclass(frozen=True)
 class Layout:
-    "The shape, format and block arrangement of a packed tensor. `Layout.of` chooses one."
+    """The shape, format and block arrangement of a packed tensor. `Layout.of` chooses one.
 
-    shape: tuple[int, ...]
-    format: Format | Scheme
+    It gives the size of a tensor without any data, and the place of each code and scale to a kernel of your own. Raises
+    `ValueError` if the axis or the merged axes do not fit the shape.
+
+    >>> fl.Layout.of((1024, 4096), fl.get_format("mxfp4")).part_nbytes
+    {'codes': 2097152, 'scales': 131072}
+    """
+
+    shape: tuple[int, ...]  # the shape of the values
+    format: Format | Scheme  # what they are stored as
     axis: int | None = None  # the axis that is stored last, if that is not the last one
     merged: int = 1  # how many trailing axes of `stored_shape` form a row
 
@@ -73,7 +80,7 @@ class Layout:
 
     @classmethod
     def of(cls, shape: tuple[int, ...], fmt: Format | Scheme, axis: int | None = None) -> "Layout":
-        "The layout that `quantize` gives: blocks along `axis`, or along the last axes if it is None."
+        "The layout that `quantize` gives `shape` in `fmt`: blocks along `axis`, or the last axes if it is None."
         shape = tuple(map(int, shape))
         axis = None if axis is None else normalize_axis_index(whole_number("axis", axis), len(shape))
         if isinstance(fmt, Format):
@@ -91,7 +98,7 @@ class Layout:
         return math.prod(self.shape)
 
     def check_count(self, count: int, finished: bool = False) -> None:
-        "Raise if a stream has brought more values than the tensor has, or has `finished` with fewer."
+        "Raise if a stream's `count` of values is more than the tensor has, or is fewer when it has `finished`."
         if count > self.size or (finished and count < self.size):
             raise ValueError(f"a tensor of shape {self.shape} has {self.size:,} values, not {count:,}")
 
@@ -107,7 +114,7 @@ class Layout:
         return Layout(self.shape[::-1], self.format, 0 if self.axis is None else None, self.merged)
 
     def shaped(self, flat: np.ndarray) -> np.ndarray:
-        "A view in `shape` of an array in stored order."
+        "A view in `shape` of the array `flat`, which is in stored order."
         stored = flat.reshape(self.stored_shape)
         return stored if self.axis is None else np.moveaxis(stored, -1, self.axis)
 
@@ -157,18 +164,18 @@ class Layout:
         return row * self.blocks_per_row + k // self.block
 
     def blocks_in(self, start: int, stop: int) -> tuple[int, int]:
-        "The range of blocks that a range of values touches."
+        "The range of blocks that the values from `start` to `stop` touch."
         if stop - start == self.size:  # which holds for an empty tensor too
             return 0, self.rows * self.blocks_per_row
         return self.block_of(start), self.block_of(stop - 1) + 1
 
     def start_of(self, block: int) -> int:
-        "The index, in stored order, of the first value of a block."
+        "The index, in stored order, of the first value of `block`."
         row, j = divmod(block, self.blocks_per_row)
         return row * self.row_length + j * self.block
 
     def group_of(self, block: Any) -> Any:
-        "The field of `scales` that serves a block, or each of an array of blocks."
+        "The field of `scales` that serves `block`, which may be an array of blocks."
         if self.height == 1:
             return block // self.run_of_blocks
         row, j = divmod(block, self.blocks_per_row)
@@ -176,20 +183,20 @@ class Layout:
         return (matrix * -(-self.matrix_rows // self.height) + row // self.height) * self.blocks_per_row + j
 
     def leads(self, block: Any) -> Any:
-        "Whether a block is the first of its group."
+        "Whether `block` is the first of its group."
         if self.height == 1:
             return block % self.run_of_blocks == 0
         return block // self.blocks_per_row % self.matrix_rows % self.height == 0
 
     def groups_in(self, first: int, end: int) -> range:
-        "A range of groups that serves a range of blocks. Of two-dimensional blocks, it has whole bands."
+        "The groups that serve the blocks from `first` to `end`. Of two-dimensional blocks, these are whole bands."
         step = self.blocks_per_row if self.height > 1 else 1
         if first == end:
             return range(0)
         return range(self.group_of(first) // step * step, (self.group_of(end - 1) // step + 1) * step)
 
     def whole_runs(self, first: int, end: int) -> tuple[int, int]:
-        "A range of blocks, widened to the ends of the groups of consecutive blocks that it touches."
+        "The blocks from `first` to `end`, widened to the ends of the groups of consecutive blocks that they touch."
         run = self.run_of_blocks
         return first // run * run, min(-(-end // run) * run, self.rows * self.blocks_per_row)
 
@@ -199,7 +206,7 @@ class Layout:
         return parts_of(self.format)
 
     def part_shape(self, name: str) -> tuple[int, ...]:
-        "The shape of a part's fields, in stored order."
+        "The shape of the fields of the part `name`, in stored order."
         per = self.parts[name].per
         if per == "group" and self.height > 1:
             return math.prod(self.stored_shape[:-2]) * -(-self.matrix_rows // self.height), self.blocks_per_row
@@ -209,7 +216,7 @@ class Layout:
         return self.stored_shape if per == "value" else (self.rows, self.blocks_per_row) if per == "block" else ()
 
     def fields_in(self, name: str, start: int, stop: int) -> range:
-        "The fields of a part that a range of values needs."
+        "The fields of the part `name` that the values from `start` to `stop` need."
         per = self.parts[name].per
         if per == "block":
             return range(*self.blocks_in(start, stop))

@@ -29,8 +29,16 @@ SCHEMES = {
 }
 
 
-def get_format(named: Any) -> Format | Scheme:
-    "The format or scheme for a name in any letter case, a NumPy, ml_dtypes or torch dtype, or itself."
+def get_format(
+    named: Any,  # a [format] or a scaled scheme, in any of its spellings
+) -> Format | Scheme:
+    """The `Format` or `Scheme` that a name or a dtype stands for. One that is given comes back as it is.
+
+    Raises `ValueError` for a name that is unknown, or ambiguous as `"fp8"` is. The message lists the nearest names.
+
+    >>> fl.get_format("E4M3").max, fl.get_format(np.float16).name, fl.get_format("nvfp4").bits
+    (448.0, 'fp16', 4.5)
+    """
     if isinstance(named, str):
         return _by_name(named)
     if isinstance(named, Element) and not isinstance(named, Format):
@@ -42,7 +50,11 @@ def get_format(named: Any) -> Format | Scheme:
 
 
 def list_formats() -> list[Format | Scheme]:
-    "Every named format, then every named scheme."
+    """Every named format, then every named scheme. `float-lab formats` prints them as a table.
+
+    >>> [f.name for f in fl.list_formats() if f.bits == 16]
+    ['fp16', 'bf16']
+    """
     return [*FORMATS.values(), *SCHEMES.values()]
 
 # %% ../../nbs/schemes/06_lookup.ipynb #787d08f0

@@ -14,14 +14,21 @@ from .scheme import Scheme
 
 # %% ../../nbs/schemes/02_mx.ipynb #8115820c
 class MX(Scheme):
-    "An OCP microscaling scheme: blocks of elements under an e8m0 scale."
+    """An OCP microscaling scheme: blocks of elements under an e8m0 scale, which is a power of two.
+
+    Raises `ValueError` for an element that is unsigned, or whose values float32 cannot hold.
+
+    >>> fl.MX("e2m1fn") == fl.get_format("mxfp4"), fl.MX("e3m3", block_size=16).bits
+    (True, 7.5)
+    """
 
     def __init__(
         self,
-        element: Any,  # a format, or an `Integer`
-        rule: str = "floor",  # "floor" as OCP defines the scale, "ceil" as NVIDIA computes it
-        block_size: int = 32,
-        name: str | None = None,
+        element: Any,  # what each value is stored as: an unscaled [format], or a signed `Integer`
+        # `"floor"` rounds the scale down, as OCP does, and may clamp; `"ceil"` rounds it up, as NVIDIA does
+        rule: str = "floor",
+        block_size: int = 32,  # the values under one scale
+        name: str | None = None,  # what tables and plots call it; by default `spec`
     ) -> None:
         super().__init__(element, "e8m0", block_size, choice("rule", rule, ("floor", "ceil")), name=name)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.arguments import choice, whole_number
+from ..core.arguments import choice, flag, whole_number
 from ..core.element import Element
 from ..core.format import Format
 from ..display.html import boxes_html, card_html
@@ -40,7 +40,18 @@ RULES = {
 # %% ../../nbs/schemes/01_scheme.ipynb #8cdfaf5d
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Scheme:
-    "Elements that share a scale in blocks. Schemes whose bits mean the same are equal, whatever their rules and names."
+    """Elements that share a scale in blocks. Schemes whose bits mean the same are equal, whatever their rules and
+    names.
+
+    A value is `(element - zero point) * scale * tensor scale + minimum`, without the terms that the scheme lacks. It
+    keeps its arguments as attributes.
+
+    Raises `ValueError` if the arguments contradict each other, or if float32 cannot compute the values.
+
+    >>> mine = fl.Scheme("e2m1fn", scale="bf16", block_size=64)
+    >>> mine.bits, fl.quantize(np.ones((4, 64)), mine).nbytes
+    (4.25, 136)
+    """
 
     element: Element
     scale: Format
@@ -55,16 +66,24 @@ class Scheme:
 
     def __init__(
         self,
-        element: Any,  # an `Integer` or another `Element`, or a format that float32 can hold
-        scale: Any = "fp32",  # a format of 8, 16 or 32 bits that float32 can hold
-        block_size: Any = 32,  # values under one scale, or "row" or "tensor", or a pair of rows and columns
-        rule: str = "amax",  # amax, floor, ceil, symmetric, zero_point, float_zero or minimum
-        tensor_scale: bool = False,  # whether a float32 for the whole tensor multiplies the block scales
-        name: str | None = None,  # by default `spec`
+        # what each value is stored as: an `Integer`, a `Codebook`, or an unscaled [format] within float32
+        element: Any,
+        scale: Any = "fp32",  # what each scale is stored as: an unscaled [format] of 8, 16 or 32 bits, within float32
+        block_size: Any = 32,  # the values under one scale: a number, `"row"`, `"tensor"`, or `(rows, columns)`
+        # How a block's scale is chosen. For signed elements, `"amax"` makes the largest magnitude the largest element,
+        # and `"floor"` and `"ceil"` take a power of two, rounded down or up. For an unsigned `Integer`, `"symmetric"`
+        # puts zero at the middle code, while `"zero_point"`, `"float_zero"` and `"minimum"` span the block's range, and
+        # store an integer zero point, a floating-point one, or the minimum.
+        rule: str = "amax",
+        tensor_scale: bool = False,  # whether a float32 for the whole tensor multiplies the scales; only with `"amax"`
+        name: str | None = None,  # what tables and plots call it; by default `spec`
         *,
-        sub_scale: Integer | None = None,  # for two levels: the integer by which each block multiplies the scale
-        super_block: int | None = None,  # for two levels: the values under one `scale`
-        method: str | None = None,  # "rule", or "search" for less error; by default "search" only with two levels
+        # for two levels of scales: the integer by which each block multiplies `scale`
+        sub_scale: Integer | None = None,
+        # for two levels: the values under one `scale`, which is 4, 8, 16, 32 or 64 blocks
+        super_block: int | None = None,
+        # `"rule"`, or `"search"` to try many scales for less error; by default `"search"` only with two levels
+        method: str | None = None,
     ) -> None:
         vars(self).update(
             element=element if isinstance(element, Element) else find_format(element),
@@ -72,7 +91,7 @@ class Scheme:
             block_size=_block_size(block_size),
             rule=(rule := choice("rule", rule, (*RULES,))),
             decoding=RULES[rule].decoding,
-            tensor_scale=bool(tensor_scale),
+            tensor_scale=flag("tensor_scale", tensor_scale),
             sub_scale=sub_scale,
             super_block=None if super_block is None else whole_number("super_block", super_block),
         )

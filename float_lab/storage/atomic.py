@@ -14,12 +14,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ..core.arguments import flag
 from ..core.interrupts import checkpoint, holding_interrupts
 from ..core.system import copy_access, is_locked, make_private, sync
 
 # %% ../../nbs/storage/01_atomic.ipynb #613e6fcc
 def check_target(target: Path, overwrite: bool) -> None:
     "Refuse a `target` that may not be replaced."
+    flag("overwrite", overwrite)
     if not target.exists():
         return
     if not target.is_file():
@@ -136,7 +138,7 @@ def _files_in(folder: Path) -> list[Path]:
 # %% ../../nbs/storage/01_atomic.ipynb #e5d55c74
 def _giving_way(folder: Path, overwrite: bool, paths: list[Path]) -> list[Path]:
     old = list(filter(os.path.lexists, dict.fromkeys(paths)))
-    if old and not overwrite:
+    if not flag("overwrite", overwrite) and old:
         raise FileExistsError(
             f"{folder} already holds {old[0].name}: pass overwrite=True (--force on the command line) to replace it"
         )

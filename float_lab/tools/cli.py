@@ -25,7 +25,7 @@ import typer
 from typer import Argument, Option
 
 import float_lab as fl
-from ..display.text import printable, table_text
+from ..display.text import IN_ASCII, printable, table_text
 
 # %% ../../nbs/tools/09_cli.ipynb #f6e60f46
 app = typer.Typer(
@@ -328,7 +328,7 @@ def main() -> None:
     atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals without UTF-8
+        sys.stdout.reconfigure(errors=IN_ASCII)  # for terminals without UTF-8
     if sys.stderr.isatty():  # a person is waiting
         logging.basicConfig(format="float-lab: %(message)s")
         logging.getLogger("float_lab").setLevel(logging.INFO)

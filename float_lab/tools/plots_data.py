@@ -33,14 +33,19 @@ from .style import COLORS, legend_above, log_axis, plain, styled_axes
 
 # %% ../../nbs/tools/04_plots_data.ipynb #db242424
 def plot_histogram(
-    x: Any,  # an array, a torch tensor or a `Quantized`
+    x: Any,  # an [array] of real numbers
     fmt: Any,
-    bins: int = 100,
+    bins: int = 100,  # how many bars, which are evenly spaced on a logarithmic axis
     ax: Axes | None = None,
-    rounding: str | None = None,  # as for `quantize`; stochastic rounding takes the seed 0
+    rounding: str | None = None,
     saturate: bool = False,  # count what is past the range as clamped
 ) -> Axes:
-    "The magnitudes of `x` over the range of `fmt`, with the values that overflow or are flushed to zero marked."
+    """The magnitudes of `x` over the range of `fmt`, with the values that overflow or are [flushed] marked.
+
+    Stochastic rounding takes the seed 0. Raises `ValueError` if `x` has no finite value other than zero.
+
+    >>> ax = fl.plot_histogram(np.random.default_rng(0).normal(0, 0.02, 1000), "e4m3fn")
+    """
     f, values = get_format(fmt), real_array(x)
     if whole_number("bins", bins) < 1:
         raise ValueError(f"bins must be at least 1, not {bins}")
@@ -125,12 +130,17 @@ def _mark_range(ax: Axes, f: Format, low: float, high: float) -> None:
 
 # %% ../../nbs/tools/04_plots_data.ipynb #a82012fa
 def plot_blocks(
-    x: Any,  # an array, a torch tensor or a `Quantized`
-    fmt: Any,  # a scaled scheme
+    x: Any,  # an [array] of real numbers
+    fmt: Any,  # a scaled scheme, spelled as any [format] is
     count: int = 96,  # how many values to show, from the first
     ax: Axes | None = None,
 ) -> Axes:
-    "The first values of `x` before and after quantising, over the levels that each of their blocks can hold."
+    """The first values of `x` before and after quantising, over the levels that each of their blocks can hold.
+
+    Raises `ValueError` for an unscaled format or an empty array, and `QuantizeError` as `quantize` does.
+
+    >>> ax = fl.plot_blocks(np.random.default_rng(0).normal(size=96), "mxfp4")
+    """
     scheme, values = get_format(fmt), real_array(x)
     if not isinstance(scheme, Scheme):
         raise ValueError(f"{scheme} has no blocks: plot_values shows its one grid, or try a scheme such as mxfp4")
@@ -155,12 +165,17 @@ def plot_blocks(
 
 # %% ../../nbs/tools/04_plots_data.ipynb #3c89466a
 def plot_rounding(
-    fmt: Any,
-    roundings: str | Sequence[str] = ROUNDINGS,
+    fmt: Any,  # a [format], or a scheme, whose elements are shown
+    roundings: str | Sequence[str] = ROUNDINGS,  # one mode of [rounding], or a list of them; by default all seven
     within: tuple[float, float] | None = None,  # the inputs to show; by default three steps either side of zero
     ax: Axes | None = None,
 ) -> Axes:
-    "The result of rounding against its input. Several modes get a panel each, in `ax.child_axes`."
+    """The result of rounding against its input. Several modes get a panel each, in `ax.child_axes`.
+
+    Raises `ValueError` if `within` is past the format's range, and `TypeError` for a scheme with a `Codebook`.
+
+    >>> ax = fl.plot_rounding("e2m1fn", ["nearest_even", "up"], within=(0, 4))
+    """
     if not isinstance(f := element_format(get_format(fmt)), Format):
         raise TypeError(f"the elements of {fmt} are a table, which is rounded only to nearest: try plot_values")
     modes = [choice("rounding", mode, ROUNDINGS) for mode in ([roundings] if isinstance(roundings, str) else roundings)]

@@ -21,8 +21,14 @@ if TYPE_CHECKING:
     from float_lab.conversion.compare import Comparison
 
 # %% ../../nbs/tools/05_plots_error.ipynb #4edfd6d1
-def plot_comparison(comparison: "Comparison", ax: Axes | None = None) -> Axes:
-    "Relative RMS error against bits a value. A line joins the formats that no smaller one beats."
+def plot_comparison(
+    comparison: "Comparison",  # what `compare` gave for some formats
+    ax: Axes | None = None,
+) -> Axes:
+    """Relative RMS error against bits a value. A line joins the formats that no smaller one beats.
+
+    >>> ax = fl.plot_comparison(fl.compare(np.linspace(-1, 1, 256), ["bf16", "e4m3fn", "mxfp4"]))
+    """
     if not (rows := list(comparison)):
         raise ValueError("the comparison has no formats to plot")
     bits, errors = np.array([(row.bits, row.stats.relative_rms) for row in rows]).T

@@ -63,11 +63,14 @@ def _full_precision_from(f: Format | Levels) -> float:
 
 # %% ../../nbs/tools/03_plots_format.ipynb #3370f242
 def plot_bits(
-    *formats: Any,
+    *formats: Any,  # one or more, each a [format] or a scaled scheme, or a list of them
     value: float | None = None,  # a number whose bits are written into the boxes of unscaled formats
     ax: Axes | None = None,
 ) -> Axes:
-    "The fields of each format, a box for each bit. A scheme shows one block: what is shared, then its elements."
+    """The fields of each format, a box for each bit. A scheme shows one block: what is shared, then its elements.
+
+    >>> ax = fl.plot_bits("fp16", "bf16", "e4m3fn", value=0.3)
+    """
     chosen = chosen_formats(formats)
     ax = styled_axes(ax, 0.5 + 0.38 * len(chosen))
     ends = [
@@ -120,12 +123,17 @@ def _draw_block(ax: Axes, row: int, s: Scheme) -> float:
 
 # %% ../../nbs/tools/03_plots_format.ipynb #9be35488
 def plot_values(
-    *formats: Any,
+    *formats: Any,  # one or more, each a [format] or a list of them; a scheme shows its elements
     up_to: float | None = None,  # the end of the axis; by default the largest value
-    log: bool | None = None,  # by default, whether a linear axis would crowd the small values together
+    log: bool | None = None,  # whether the axis is logarithmic; by default if a linear one would crowd the small values
     ax: Axes | None = None,
 ) -> Axes:
-    "A tick for each non-negative value of each format."
+    """A tick for each non-negative value of each format.
+
+    Raises `ValueError` if `up_to` is infinite, or under the smallest value.
+
+    >>> ax = fl.plot_values("e2m1fn", "e2m3fn", "e3m2fn", up_to=8)
+    """
     chosen = [element_format(f) for f in chosen_formats(formats)]
     low, high = min(f.smallest_subnormal for f in chosen), max(f.max for f in chosen) if up_to is None else up_to
     if not low <= high < math.inf:
@@ -160,14 +168,27 @@ def _values(f: Format | Levels, high: float, log: bool) -> np.ndarray:
     return values[(values <= high) & ((values > 0) | (not log))].astype(np.float64)
 
 # %% ../../nbs/tools/03_plots_format.ipynb #a02f9dc3
-def plot_spacing(*formats: Any, ax: Axes | None = None) -> Axes:
-    "The gap between neighbouring values against their magnitude. A dot marks the largest value."
+def plot_spacing(
+    *formats: Any,  # one or more, each a [format] or a list of them; a scheme shows its elements
+    ax: Axes | None = None,
+) -> Axes:
+    """The gap between neighbouring values against their magnitude. A dot marks the largest value.
+
+    >>> ax = fl.plot_spacing("fp16", "bf16")
+    """
     chosen = [element_format(f) for f in chosen_formats(formats)]
     return _draw_curves(ax, chosen, [_gaps(f) for f in chosen], "gap to the next value")
 
 
-def plot_error(*formats: Any, ax: Axes | None = None, rounding: str = "nearest_even") -> Axes:
-    "The bound on the relative error of rounding, against magnitude. A dot marks the largest value."
+def plot_error(
+    *formats: Any,  # one or more, each a [format] or a list of them; a scheme shows its elements
+    ax: Axes | None = None,
+    rounding: str = "nearest_even",
+) -> Axes:
+    """The bound on the relative error of rounding, against magnitude. A dot marks the largest value.
+
+    >>> ax = fl.plot_error("e4m3fn", "e5m2")
+    """
     chosen, reach = [element_format(f) for f in chosen_formats(formats)], gaps_of_error(rounding)
     return _draw_curves(ax, chosen, [(x, gap / x * reach) for x, gap in map(_gaps, chosen)], "largest relative error")
 
@@ -205,8 +226,14 @@ def _draw_curves(
     return ax
 
 # %% ../../nbs/tools/03_plots_format.ipynb #45600606
-def plot_ranges(*formats: Any, ax: Axes | None = None) -> Axes:
-    "The positive range of each format as a bar. For a scheme, a line shows how far its scale can slide the bar."
+def plot_ranges(
+    *formats: Any,  # one or more, each a [format] or a scaled scheme, or a list of them
+    ax: Axes | None = None,
+) -> Axes:
+    """The positive range of each format as a bar. For a scheme, a line shows how far its scale can slide the bar.
+
+    >>> ax = fl.plot_ranges("fp16", "e4m3fn", "nvfp4")
+    """
     chosen = chosen_formats(formats)
     ax = styled_axes(ax, 0.85 + 0.32 * len(chosen))
     reaches = [_reach(f) for f in chosen]

@@ -1,11 +1,15 @@
-"""The API reference: each public name of the `__init__.pyi` files, with its signature as the source has it."""
+"""The API reference: each public name of the `__init__.pyi` files, as `float_lab.display.help` reads it."""
 
 import ast
+import importlib
 import inspect
-import pydoc
 import re
 import textwrap
+from dataclasses import is_dataclass
 from pathlib import Path
+from typing import Any
+
+from float_lab.display.help import TERM, Argument, entry_of, terms_of
 
 PACKAGES = {"float_lab": "fl", "float_lab.gpu": "gpu", "float_lab.models": "models"}
 IMPORTS = {"fl": "import float_lab as fl", "gpu": "from float_lab import gpu", "models": "from float_lab import models"}
@@ -35,60 +39,68 @@ def public_names(package: str) -> dict[str, str]:
     }
 
 
-def signature(node: ast.FunctionDef, lines: list[str], name: str) -> str:
-    """The header of a function, with the comment of each argument."""
-    header = textwrap.dedent("\n".join(lines[node.lineno - 1 : node.body[0].lineno - 1]))
-    header = re.sub(r"^def \w+", name, header).removesuffix(":").removesuffix(" -> None")
-    return "```python\n" + re.sub(r"\(\s*(self|cls)\b(, ?)?", "(", header) + "\n```"
+def call(name: str, function: Any, arguments: list[Argument]) -> str:
+    """How a function is called, without the types, which stand beside each argument."""
+    parameters, words = inspect.signature(function).parameters, []
+    for each in arguments:
+        is_keyword = parameters[each.name.lstrip("*")].kind == inspect.Parameter.KEYWORD_ONLY
+        words += ["*"] * (is_keyword and not any(word.startswith("*") for word in words))
+        words.append(each.name + f"={each.default}".replace("'", '"') * bool(each.default))
+    return f"{name}({', '.join(words)})"
 
 
-def find(full: str) -> tuple[ast.stmt | ast.Module, list[str]]:
-    """The definition of a function or class, or the module of anything else, and the lines of its file."""
-    module, _, name = full.rpartition(".")
-    source = Path(*module.split(".")).with_suffix(".py").read_text("utf-8")
-    tree = ast.parse(source)
-    return next((node for node in tree.body if getattr(node, "name", None) == name), tree), source.splitlines()
+def definition_list(rows: list[tuple[str, str]], title: str = "") -> list[str]:
+    items = [f"{label}\n: {textwrap.indent(text, '  ').lstrip()}" for label, text in rows]
+    return [*[f"**{title}**"] * bool(title), "::: members", *items, ":::"] if rows else []
 
 
-def members(full: str, definitions: dict[str, str]) -> dict[str, tuple[str, str]]:
-    """The label and text of each public field, property and method of a class, inherited ones included."""
-    node, lines = find(full)
-    rows = {}
-    for base in node.bases:
-        for inherited in (other for other in definitions if other.endswith(f".{ast.unparse(base)}")):
-            rows |= members(inherited, definitions)
-    for member in node.body:
-        if isinstance(member, ast.AnnAssign):
-            name, comment = ast.unparse(member.target), lines[member.lineno - 1].partition("  # ")[2]
-            default = f" = {member.value.value!r}" if isinstance(member.value, ast.Constant) else ""
-            rows[name] = name, f"`{ast.unparse(member.annotation)}{default}` {comment}"
-        elif isinstance(member, ast.FunctionDef) and (text := ast.get_docstring(member)):
-            for argument in ast.walk(member.args):
-                if isinstance(argument, ast.arg):
-                    argument.annotation = None
-            arguments = re.sub(r"^(self|cls)(, )?", "", ast.unparse(member.args))
-            is_property = any("property" in ast.unparse(d) for d in member.decorator_list)
-            rows[member.name] = member.name + f"({arguments})" * (not is_property), " ".join(text.split())
-    return {name: row for name, row in rows.items() if not name.startswith("_")}
+def argument_rows(arguments: list[Argument]) -> list[tuple[str, str]]:
+    def kind(each: Argument) -> str:
+        annotation = each.annotation.replace("os.PathLike[str]", "Path")
+        return f" [`{annotation}`]{{.type}}" * (annotation not in ("", "Any"))
+
+    return [(f"`{each.name}`", each.text + kind(each)) for each in arguments if each.text]
 
 
-def entry(shown: str, full: str, definitions: dict[str, str]) -> str:
-    node, lines = find(full)
-    parts = [f"### {shown} {{#{shown}}}", f"[Source and examples]({definitions[full]}){{.source-link}}"]
-    if isinstance(node, ast.Module) and inspect.isfunction(made := pydoc.locate(full)):  # one that a factory made
-        call = f"{shown}({', '.join(inspect.signature(made).parameters)})"
-        return "\n\n".join([*parts, inspect.getdoc(made) or "", f"```python\n{call}\n```"])
-    parts.append(ast.get_docstring(node) or "")
-    if isinstance(node, ast.FunctionDef):
-        parts.append(signature(node, lines, shown))
-    elif isinstance(node, ast.ClassDef):
-        rows = members(full, definitions)
-        for constructor in (member for member in node.body if getattr(member, "name", None) == "__init__"):
-            parts.append(signature(constructor, lines, shown))
-            for argument in constructor.args.args:
-                rows.pop(argument.arg, None)
-        parts += ["::: members", *(f"`{label}`\n: {text}" for label, text in rows.values()), ":::"]
-    return "\n\n".join(parts)
+def member_row(name: str, member: Any, package: str) -> tuple[str, str]:
+    found = entry_of(member, package)
+    label = call(name, member, found.arguments) if callable(member) else name
+    arguments = "\n".join(f"- {name}: {text}" for name, text in argument_rows(found.arguments))
+    return f"`{label}`", "\n\n".join(filter(None, [found.text, arguments, example(found.example)]))
+
+
+def example(text: str) -> str:
+    return text and f"```{{.python .example}}\n{text}\n```"
+
+
+def entry(package: str, name: str, address: str) -> str:
+    thing, shown = getattr(importlib.import_module(package), name), f"{PACKAGES[package]}.{name}"
+    found = entry_of(thing if callable(thing) else type(thing), package)
+    if is_dataclass(thing) and not found.arguments and f"{shown}(" in found.example:  # one that users make themselves
+        taken = [each for each in found.fields if each.name in inspect.signature(thing).parameters]
+        found = found._replace(arguments=taken, fields=[each for each in found.fields if each not in taken])
+    text, *raises = re.split(r"\n\n(?=Raises )", found.text, maxsplit=1)
+    parts = [f"### {shown} {{#{shown}}}", f"[Source and examples]({address}){{.source-link}}", text]
+    if found.arguments or inspect.isfunction(thing):
+        returns = f" -> {found.returns}" * (found.returns not in ("", "None", "Any"))
+        signature = textwrap.fill(call(shown, thing, found.arguments) + returns, 100, subsequent_indent="    ")
+        parts += [f"```python\n{signature}\n```", *definition_list(argument_rows(found.arguments))]
+    parts += definition_list(argument_rows(found.fields), "Attributes")
+    parts += [*(text.replace("Raises", "**Raises**", 1) for text in raises), example(found.example)]
+    members = [member_row(*each, package) for each in found.members.items()]
+    return "\n\n".join(parts + definition_list(members, "Methods and properties"))
+
+
+def with_terms(text: str, terms: dict[str, str]) -> str:
+    """`text` with a link for each term in brackets, and a last section that defines them."""
+    used = {name for name in TERM.findall(text) if name in terms}
+    used |= {name for each in used for name in TERM.findall(terms[each]) if name in terms}
+    anchors = {name: "term-" + name.lower().replace(" ", "-") for name in terms if name in used}
+    sections = [f"### {name} {{#{anchor}}}\n\n{terms[name]}" for name, anchor in anchors.items()]
+    parts = re.split(r"(^ *```.*?^ *```)", "\n\n".join([text, "## Terms", *sections]), flags=re.M | re.S)
+    for i in range(0, len(parts), 2):
+        parts[i] = TERM.sub(lambda m: f"{m[0]}(#{anchors[m['term']]})" if m["term"] in used else m[0], parts[i])
+    return "".join(parts)
 
 
 def reference_page(package: str, definitions: dict[str, str]) -> str:
@@ -96,7 +108,14 @@ def reference_page(package: str, definitions: dict[str, str]) -> str:
     sections: dict[str, list[str]] = {title: [] for title in SECTIONS}
     for name, full in sorted(public_names(package).items()):
         title = next(t for t, pattern in SECTIONS.items() if re.match(pattern, full.removeprefix("float_lab.")))
-        sections[title].append(entry(f"{alias}.{name}", full, definitions))
+        sections[title].append(entry(package, name, definitions[full]))
     summary = f"Every public name, after `{IMPORTS[alias]}`."
     front = f"---\ntitle: {package}\ndescription: {summary}\ntoc-expand: true\ncode-overflow: wrap\n---"
-    return "\n\n".join([front, *(f"## {t}\n\n" + "\n\n".join(found) for t, found in sections.items() if found)]) + "\n"
+    imports = ["import numpy as np", *["import torch"] * (alias == "models"), IMPORTS["fl"], IMPORTS[alias]]
+    intro = (
+        "`help()`, and `?` in Jupyter, give the same text. Besides the errors that an entry names, an argument of the "
+        "wrong type raises `TypeError`, and one with a wrong value `ValueError`. The examples start from:\n\n"
+        "```python\n" + "\n".join(dict.fromkeys(imports)) + "\n```"
+    )
+    body = "\n\n".join(f"## {title}\n\n" + "\n\n".join(found) for title, found in sections.items() if found)
+    return f"{front}\n\n{intro}\n\n{with_terms(body, terms_of(package))}\n"

@@ -28,22 +28,30 @@ _CHOICES = {
 # %% ../../../nbs/hdf5/datatypes/01_float_type.ipynb #c8538beb
 @dataclass(frozen=True, kw_only=True)
 class FloatType:
-    "The fields of an HDF5 floating-point datatype. `datatype` checks them and builds it."
+    """The fields of an HDF5 floating-point datatype, for a type that `hdf5_type` does not give.
 
-    size: int  # bytes in a cell
-    precision: int  # significant bits
-    sign_position: int
-    exponent_position: int
-    exponent_bits: int
-    mantissa_bits: int
-    bias: int
-    mantissa_position: int = 0
+    Raises `ValueError`, when `datatype` builds the type, if fields overlap or do not fit the cell.
+
+    >>> fields = dict(sign_position=15, exponent_position=10, exponent_bits=5, mantissa_bits=10)
+    >>> half = fl.FloatType(size=2, precision=16, bias=15, **fields)
+    >>> half.datatype().dtype
+    dtype('<f2')
+    """
+
+    size: int  # the bytes in a cell
+    precision: int  # how many of the cell's bits are significant
+    sign_position: int  # the sign bit, counted from the cell's lowest bit, 0
+    exponent_position: int  # the lowest bit of the exponent
+    exponent_bits: int  # the width of the exponent
+    mantissa_bits: int  # the width of the mantissa
+    bias: int  # what is subtracted from the stored exponent
+    mantissa_position: int = 0  # the lowest bit of the mantissa
     offset: int = 0  # the lowest significant bit
-    byte_order: str = "little"  # or "big"
-    normalisation: str = "implied"  # "none" if the mantissa stores its leading one, as x87's long double does
-    low_padding: str = "zero"  # or "one": what fills the bits under `offset`
-    high_padding: str = "zero"  # the bits above the significant ones
-    inner_padding: str = "zero"  # significant bits that belong to no field
+    byte_order: str = "little"  # `"little"` or `"big"`
+    normalisation: str = "implied"  # `"implied"`, or `"none"` if the mantissa stores its leading one, as x87's does
+    low_padding: str = "zero"  # `"zero"` or `"one"`: what fills the bits under `offset`
+    high_padding: str = "zero"  # `"zero"` or `"one"`: what fills the bits above the significant ones
+    inner_padding: str = "zero"  # `"zero"` or `"one"`: what fills the significant bits that belong to no field
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
@@ -53,7 +61,7 @@ class FloatType:
 
     @classmethod
     def of(cls, holder: Any) -> "FloatType":
-        "The fields of an h5py dataset's type, or of a datatype."
+        "The fields of the type of `holder`, an h5py dataset or datatype. Raises `TypeError` unless that is a float."
         kind = type_id(holder)
         if not isinstance(kind, h5t.TypeFloatID):
             raise TypeError(f"{kind.dtype} is not a floating-point type")

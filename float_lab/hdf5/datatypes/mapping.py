@@ -53,8 +53,16 @@ def is_netcdf(path: str | os.PathLike[str]) -> bool:
     return os.fsdecode(path).lower().endswith((".nc", ".nc4"))
 
 
-def hdf5_type(fmt: Any) -> h5py.Datatype:
-    "The HDF5 datatype in which a format is stored, and from which any HDF5 reader gets the right numbers."
+def hdf5_type(
+    fmt: Any,  # an unscaled [format]
+) -> h5py.Datatype:
+    """The HDF5 datatype in which a format is stored, and from which any HDF5 reader gets the right numbers.
+
+    Raises `ValueError` for a scheme, which is stored as a group of codes and scales.
+
+    >>> fl.FloatType.of(fl.hdf5_type("tf32")).precision
+    19
+    """
     f = get_format(fmt)
     if not isinstance(f, Format):
         raise ValueError(f"{f} is a scaled scheme: it is stored as a group of codes and scales, and has no one type")
@@ -68,8 +76,16 @@ def disk_nbytes(layout: Layout) -> int:
     return layout.nbytes
 
 # %% ../../../nbs/hdf5/datatypes/04_mapping.ipynb #3cad9aab
-def hdf5_format(holder: Any) -> Format:
-    "The format of an h5py dataset or datatype, whichever program wrote it."
+def hdf5_format(
+    holder: Any,  # an h5py dataset or datatype
+) -> Format:
+    """The format of an h5py dataset or datatype, whichever program wrote it.
+
+    Raises `TypeError` if it does not hold floats, and `ValueError` if no `Format` describes them, as for float64.
+
+    >>> fl.hdf5_format(fl.hdf5_type("bf16")).name
+    'bf16'
+    """
     low = holder.id if isinstance(holder, h5py.HLObject) else holder
     in_file = isinstance(low, h5py.h5d.DatasetID) or (isinstance(low, h5py.h5t.TypeID) and low.committed())
     t, label = FloatType.of(low), read_label(low) if in_file else {}

@@ -16,7 +16,7 @@ from h5py import h5z
 from h5py.h5z import FILTER_DEFLATE, FILTER_FLETCHER32, FILTER_NBIT, FILTER_SHUFFLE, FILTER_SZIP
 from zlib_ng import zlib_ng
 
-from ...core.arguments import choice
+from ...core.arguments import choice, flag
 from ...cpu.jit import jit
 from ..datatypes.bit_fields import BitFields
 
@@ -47,6 +47,8 @@ class Filters:
     def __post_init__(self) -> None:
         if self.gzip is not None and self.gzip not in range(10):
             raise ValueError(f"gzip is a level from 1 to 9, not {self.gzip!r}")
+        for option in "shuffle", "checksum", "nbit":
+            flag(option, getattr(self, option))
         level = 4 if self.gzip is True else int(self.gzip or 0) or None
         name = "gzip" if level else None
         if self.compress is not None:

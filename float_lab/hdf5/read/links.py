@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from h5py import h5, h5g, h5l, h5o, h5p, h5t
 
+from ...core.arguments import flag
 from ..datatypes.labels import read_label
 from .nodes import Node, Source
 
@@ -134,7 +135,7 @@ class Namer:
     "Links new objects under a low-level group. With `replace`, a tensor that is already there gives way."
 
     def __init__(self, group: Any, replace: bool = False) -> None:
-        self.replace = replace
+        self.replace = flag("overwrite", replace)
         self.names: dict[str, str] = {}  # from each path that was written to its name as given
         self.groups = {"": group}  # those that are known, by their paths
 

@@ -16,6 +16,7 @@ import h5py
 import numpy as np
 from h5py import h5g
 
+from ...core.arguments import flag
 from ...core.system import read_into
 from ..datatypes.labels import entry, labelled_layout, read_label
 from ..datatypes.mapping import is_netcdf
@@ -113,13 +114,26 @@ class Hdf5Reader(Mapping[str, Hdf5Array]):
         return self.root
 
 # %% ../../../nbs/hdf5/read/06_reader.ipynb #4fb92e62
-def open_tensor(group: h5py.Group, name: str, follow_external: bool = False) -> Hdf5Array:
-    "The tensor `name` in an h5py group or file, as a lazy array that slices like NumPy's."
+def open_tensor(
+    group: h5py.Group,  # an open h5py group or file
+    name: str,  # the tensor's path within it
+    follow_external: bool = False,
+) -> Hdf5Array:
+    """One tensor of an h5py group or file, as a [lazy array].
+
+    Raises `KeyError` if there is no such tensor, and `ValueError` if it is damaged or the file has been closed.
+
+    >>> import h5py
+    >>> fl.save("a.h5", {"w": fl.quantize(np.eye(32), "mxfp4")})
+    >>> with h5py.File("a.h5") as file:
+    ...     fl.open_tensor(file, "w")[1, :3]
+    array([0., 1., 0.], dtype=float32)
+    """
     if not isinstance(group, h5py.Group):
         raise TypeError(f"expected an h5py group or file, not {type(group).__name__}")
     if not group:
         raise ValueError("the h5py file has been closed")
-    start = Node(Source.of(group.id))
+    start, follow_external = Node(Source.of(group.id)), flag("follow_external", follow_external)
     with naming_errors(start.source.path, name):
         found = resolve(start, name, follow_external) if isinstance(name, str) else None
         if isinstance(found, Node):
@@ -129,8 +143,21 @@ def open_tensor(group: h5py.Group, name: str, follow_external: bool = False) -> 
     return array
 
 
-def read_tensor(group: h5py.Group, name: str, follow_external: bool = False) -> np.ndarray | Quantized:
-    "The tensor `name` in an h5py group or file: an array if NumPy has its type, else a `Quantized`."
+def read_tensor(
+    group: h5py.Group,  # an open h5py group or file
+    name: str,  # the tensor's path within it
+    follow_external: bool = False,
+) -> np.ndarray | Quantized:
+    """Read one tensor of an h5py group or file: an array if NumPy has its type, otherwise a `Quantized`.
+
+    Raises `KeyError` if there is no such tensor, and `ValueError` if it is damaged or the file has been closed.
+
+    >>> import h5py
+    >>> fl.save("a.h5", {"w": fl.quantize(np.eye(32), "mxfp4")})
+    >>> with h5py.File("a.h5") as file:
+    ...     fl.read_tensor(file, "w")
+    <Quantized mxfp4 (32, 32), 544 bytes>
+    """
     return open_tensor(group, name, follow_external).load()
 
 # %% ../../../nbs/hdf5/read/06_reader.ipynb #0429fc85

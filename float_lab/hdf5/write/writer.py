@@ -48,7 +48,7 @@ class GroupWriter:
         self.write(name, storable(value), without_ties(own_attrs(value)))
 
     def write(self, name: str, value: Any, attrs: Mapping[str, Any], how: Creation | None = None) -> None:
-        "Write what `storable` gives, with these attributes."
+        "Write the array `value` under `name`, with the attributes `attrs`. `how` replaces the writer's settings."
         with holding_interrupts():
             if not isinstance(value, np.ndarray) and value.layout:
                 with self.packed(name, value.layout, how) as sink:
@@ -70,15 +70,15 @@ class GroupWriter:
     @contextmanager
     def tensor(
         self,
-        name: str,
-        shape: tuple[int, ...] | int,
-        fmt: Any,  # a format or a scheme, or a NumPy type such as int32
+        name: str,  # the tensor's path in the file
+        shape: tuple[int, ...] | int,  # its whole shape; more or fewer values are a `ValueError`
+        fmt: Any,  # a [format] or a scaled scheme, or a NumPy type such as int32
         rounding: str | None = None,
         saturate: bool = False,
         seed: Seed = None,
         extremes: Any = None,  # an `Extremes` that has seen the slabs, which saves setting them aside
     ) -> Iterator[SlabWriter]:
-        "Write a tensor slab by slab: call `write` on the result with its rows, in order."
+        "Write a tensor in pieces: in a `with` block, call `write` on the result with its next rows."
         self.namer.free_path(name)
         shape = tuple(whole_number("each length", length) for length in np.atleast_1d(np.array(shape, object)))
         if min(shape, default=0) < 0:
@@ -99,7 +99,10 @@ class GroupWriter:
 
     @contextmanager
     def packed(self, name: str, layout: Layout, how: Creation | None = None) -> Iterator[PackedSink]:
-        "Write a tensor from packed bytes: in a `with` block, call `write` on the result with `{part: next bytes}`."
+        """Write the tensor `name`, of this `layout`, from packed bytes. `how` replaces the writer's settings.
+
+        In a `with` block, call `write` on the result with `{part: next bytes}`.
+        """
         self.namer.free_path(name)
         with closing(PackedSink(self.group.id, layout, how or self.how, self._check_disk)) as sink:
             yield sink
@@ -108,7 +111,10 @@ class GroupWriter:
 
     @contextmanager
     def plain(self, name: str, shape: tuple[int, ...], dtype: np.dtype, how: Creation | None = None) -> Iterator[Any]:
-        "Write an array of a NumPy type: in a `with` block, call `write` on the result with its next bytes."
+        """Write the array `name`, of this `shape` and NumPy `dtype`, from bytes. `how` replaces the writer's settings.
+
+        In a `with` block, call `write` on the result with the next bytes.
+        """
         self.namer.free_path(name)
         try:
             sink = DatasetSink(self.group.id, shape, dtype, how or self.how, self._check_disk)
@@ -197,17 +203,26 @@ def _set_attribute(owner: Any, key: str, value: Any) -> None:
 
 # %% ../../../nbs/hdf5/write/04_writer.ipynb #c5a29d57
 def write_tensor(
-    group: h5py.Group,
-    name: str,
-    value: Any,  # a `Quantized`, an array (ml_dtypes and torch included) or a lazy array
-    overwrite: bool = False,
-    gzip: int | None = None,  # a level from 1 to 9
+    group: h5py.Group,  # an h5py group or file that is open for writing
+    name: str,  # the tensor's path within it
+    value: Any,  # a `Quantized`, an array (ml_dtypes and torch included) or a [lazy array]; its bits are kept
+    overwrite: bool = False,  # replace what already has that name
+    gzip: int | None = None,
     shuffle: bool | None = None,
     checksum: bool = False,
     nbit: bool | None = None,
-    compress: str | None = None,  # these five are as for `save`
+    compress: str | None = None,
 ) -> None:
-    "Write one tensor into an h5py group or file. If that fails, the group is as it was."
+    """Write one tensor into an h5py group or file. If that fails, the group is as it was.
+
+    Raises `ValueError` if the name is taken, unless `overwrite` is true.
+
+    >>> import h5py
+    >>> with h5py.File("a.h5", "w") as file:
+    ...     fl.write_tensor(file, "w", fl.quantize([0.3, 2], "e5m2"))
+    ...     file["w"][:].tolist()  # as plain h5py reads it
+    [0.3125, 2.0]
+    """
     if not isinstance(group, h5py.Group):
         raise TypeError(f"expected an h5py group or file, not {type(group).__name__}")
     start = group["/"] if str(name).startswith("/") else group
@@ -216,7 +231,21 @@ def write_tensor(
 
 # %% ../../../nbs/hdf5/write/04_writer.ipynb #b48ddde0
 class Writer(GroupWriter):
-    "A new HDF5 file, written tensor by tensor. It appears at `path` when its `with` block ends without an error."
+    """A new HDF5 file, written tensor by tensor. It appears at `path` when its `with` block ends without an error.
+
+    `writer[name] = value` stores an array, a `Quantized` or a [lazy array] with its bits unchanged. The method `tensor`
+    streams one that does not fit in memory.
+
+    Raises `FileExistsError` if the file exists, unless `overwrite` is true, and `ValueError` for a name that is taken.
+
+    >>> with fl.Writer("a.h5") as writer:
+    ...     writer["step"] = np.arange(3)
+    ...     with writer.tensor("w", (4, 32), "mxfp4") as rows:
+    ...         rows.write(np.ones((1, 32)))
+    ...         rows.write(np.zeros((3, 32)))
+    >>> fl.load("a.h5")["w"]
+    <Quantized mxfp4 (4, 32), 68 bytes>
+    """
 
     is_labelled = True  # whether the file gets the attribute that gives its layout version
     is_foreign = False  # whether it is a copy in another program's format, such as `.nwb`
@@ -225,17 +254,18 @@ class Writer(GroupWriter):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
-        attrs: Mapping[str, Any] | None = None,  # strings, numbers or arrays
+        path: str | os.PathLike[str],  # where the file is to appear; one that ends in `.nc` is netCDF-4
+        attrs: Mapping[str, Any] | None = None,  # the file's attributes: strings, numbers or arrays
         overwrite: bool = False,
-        gzip: int | None = None,  # a level from 1 to 9
-        shuffle: bool | None = None,  # group bytes by significance; by default before gzip and zstd
-        checksum: bool = False,  # let every reader detect damaged data
-        nbit: bool | None = None,  # leave out the padding bits of a type; by default unless it is compressed
+        gzip: int | None = None,
+        shuffle: bool | None = None,
+        checksum: bool = False,
+        nbit: bool | None = None,
         user_block: bytes = b"",  # bytes at the start of the file that HDF5 ignores, padded to a power of two from 512
-        libver: tuple[str, str] | None = None,  # as in h5py: the oldest and newest structures to use
+        # as in h5py: the oldest and newest structures to use; by default HDF5 1.10 reads it
+        libver: tuple[str, str] | None = None,
         check: Callable[[Path], None] | None = None,  # called on the finished file; if it raises, nothing is saved
-        compress: str | None = None,  # "gzip", "szip", "zstd" or "none"
+        compress: str | None = None,
     ) -> None:
         how = Creation(Filters(gzip, shuffle, checksum, nbit, compress), is_netcdf(path))
         libver = libver or ("v108" if how.in_floats else "v110", "v110")  # as netCDF itself writes; pyfive needs that
