@@ -53,23 +53,27 @@ UNARY = (
 )
 
 
+# Each way to walk memory compiles to other instructions.
+@pytest.mark.parametrize("step", some([1, -1], 2))
 @pytest.mark.parametrize("name", UNARY.split())
-def test_functions_of_one_operand(name):
+def test_functions_of_one_operand(name, step):
     x = np.concatenate(
         [SPECIAL, normal(2000), normal(2000) * np.float32(10) ** rng.uniform(-15, 15, 2000).astype("f4")]
     )
     x = np.concatenate([x, 1 + normal(500) / 1000])
     rtol, atol = {"exp": 2e-5, "expm1": 2e-5, "tan": 1e-3}.get(name, 2e-6), 1e-8 if name in ("sin", "cos") else 1e-37
-    assert_close(getattr(gpu, name)(x), getattr(np, name)(np.float64(x)), rtol, atol)
+    assert_close(getattr(gpu, name)(gpu.tensor(x)[::step]), getattr(np, name)(np.float64(x[::step])), rtol, atol)
 
 
 def test_powers():
     x, y = SPECIAL[:, None], SPECIAL
     assert_close(gpu.pow(x, y), np.float64(x) ** np.float64(y), 2e-5)
+    assert_close(gpu.pow(*np.broadcast_arrays(x, y)), np.float64(x) ** np.float64(y), 2e-5)
     x, y = abs(normal(500)), normal(500) * 3
     assert_close(gpu.tensor(x) ** y, np.float64(x) ** y, 1e-5)
     assert_close(2 ** gpu.tensor(y), 2 ** np.float64(y), 1e-5)
     assert_equal(gpu.tensor([3, -3, 7]) ** 3, np.float32([27, -27, 343]))
+    assert_close(gpu.tensor(SPECIAL) ** 0.5, SPECIAL**0.5)
     assert_equal(gpu.log2(2.0 ** np.arange(-126, 127)), np.arange(-126, 127, dtype=np.float32))
 
 
@@ -168,10 +172,27 @@ def test_the_last_exact_index():
     assert int(gpu.argmax(x)) == 2**24 - 1
 
 
+@pytest.mark.parametrize("shape", each([(3, 19, 2), (1,), (0, 4), (2, 50_001), (64, 65)], 5), ids=str)
+@both_devices
+def test_running_sums_and_sorting(gpu_mode, shape):
+    x = np.round(normal(*shape) * 3)
+    odd = np.where(rng.random(shape) < 0.3, rng.choice(SPECIAL, shape), x)
+    for axis in range(x.ndim):
+        assert_equal(gpu.cumsum(strided(x), axis), x.cumsum(axis))
+        assert_equal(gpu.argsort(strided(odd), axis), odd.argsort(axis, stable=True))
+        assert_equal(gpu.sort(odd, axis, descending=True), np.flip(np.sort(odd, axis), axis))
+    values, indices = gpu.record(lambda t: gpu.topk(t, 1), 0 * x)(x)
+    assert_equal(values, x.max(-1, keepdims=True))
+    assert_equal(indices, x.argmax(-1, keepdims=True))
+    with pytest.raises(ValueError, match="k must be"):
+        gpu.topk(x, shape[-1] + 1)
+
+
 def test_reductions_of_nothing():
     t = gpu.tensor(np.zeros((0, 3)))
     assert t.sum(0).numpy().tolist() == [0] * 3 and t.max(1).shape == (0,) and np.isnan(float(t.mean()))
     assert t.all() and not t.any() and np.isnan(float(gpu.var([1], correction=1)))
+    assert np.isnan(gpu.std([1], ddof=1).item()) and gpu.tensor([1, 3]).var(ddof=1).item() == 2
     with pytest.raises(ValueError, match="no values"):
         t.max(0)
     with pytest.raises(np.exceptions.AxisError):

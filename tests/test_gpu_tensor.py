@@ -164,6 +164,9 @@ def test_operators_with_numbers_arrays_and_lists():
     same = a
     a += x
     assert a is same and a[1, 1] == 16
+    row = x[1]
+    row += 1
+    assert row[1].item() == 9 and x[1, 1].item() == 8
 
 
 @pytest.mark.parametrize("name", ["tf32", "mxfp4", "nvfp4"])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from bench.ort_support import run_op
+from PIL import Image
 
 import float_lab as fl
 from float_lab import gpu
@@ -71,6 +72,33 @@ def test_nearest_rules_match_torch_and_onnx_runtime():
             np.testing.assert_array_equal(gpu.upscale(x, new, index_rule=rule), peer)
             differences[rule] += not np.array_equal(peer, nearest(x, shape))
     assert all(differences.values())
+
+
+def test_centred_rules_match_torch_and_pillow():
+    # Past 127 outputs torch takes another loop, which breaks ties differently on CPUs with a fused multiply-add.
+    pairs = np.random.default_rng(0).integers(1, [400, 127], (60, 2)).tolist()
+    for old, new in [(2, 41), (2, 7), (14, 49), (5, 5), (9, 1), (1, 4), *pairs]:
+        x = np.arange(old, dtype=np.float32)[None]
+        peer = torch.nn.functional.interpolate(torch.from_numpy(x)[None, None], (1, new), mode="nearest-exact")[0, 0]
+        np.testing.assert_array_equal(gpu.upscale(x, new, index_rule="nearest-exact"), peer)
+        peer = Image.fromarray(x).resize((new, 1), Image.Resampling.NEAREST)
+        np.testing.assert_array_equal(gpu.upscale(x, new, index_rule="pillow"), peer)
+
+
+def test_the_node_tests_of_onnx_that_the_page_claims():
+    import onnx.backend.test.case.node.resize
+
+    claimed = 0
+    for case in onnx.backend.test.case.node._NodeTestCases:
+        node, ((x, *_, size), (y,)) = case.model.graph.node[0], case.data_sets[0]
+        given = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        mode, grid = given.pop("mode"), given.pop("coordinate_transformation_mode", b"half_pixel")
+        is_whole = size.dtype == np.int64 or (size == size.round()).all()
+        if mode != b"nearest" and grid in (b"half_pixel", b"align_corners") and not given and is_whole:
+            found = gpu.upscale(x, y.shape, "bi" + mode.decode(), align_corners=grid == b"align_corners")
+            np.testing.assert_allclose(found, y, atol=1e-5, err_msg=case.name)
+            claimed += 1
+    assert claimed >= 6
 
 
 @pytest.mark.parametrize("options", [options for options in SMOOTH if name(options).count("-") < 2], ids=name)

@@ -103,3 +103,12 @@ from .nn.activations import gelu as gelu
 from .nn.rotary import rope as rope
 from .nn.kv_cache import KVCache as KVCache
 from .nn.attending import attention as attention
+from .ops.blas import clip as clip
+from .ops.making import full as full
+from .ops.making import zeros as zeros
+from .ops.making import ones as ones
+from .ops.making import arange as arange
+from .ops.ordering import cumsum as cumsum
+from .ops.ordering import argsort as argsort
+from .ops.ordering import sort as sort
+from .ops.ordering import topk as topk

@@ -6,9 +6,10 @@
 __all__ = ['Slot', 'Step', 'Launch', 'Recorder', 'Replay', 'record']
 
 # %% ../../../nbs/gpu/io/04_replay.ipynb #ca8f0b53
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -28,6 +29,12 @@ class Slot:
 
     nbytes: int
     from_inputs: bool = False  # whether its contents depend on the inputs
+    meaning: str = "float32"
+
+    def allocate(self, target: Device) -> Buffer:
+        buffer = target.allocate(self.nbytes)
+        buffer.meaning = self.meaning
+        return buffer
 
 
 @dataclass
@@ -71,11 +78,17 @@ class Recorder:
     def uploaded(self, buffer: Buffer) -> None:
         self._uploads.add(buffer)
 
+    def place_of(self, buffer: Buffer) -> Slot | Buffer:
+        "The slot of a buffer, or the buffer if it is a constant. An op gives its result a meaning after writing it."
+        if (slot := self.slots.get(buffer)) is not None:
+            slot.meaning = buffer.meaning
+        return slot or buffer
+
     def call(self, run: Callable, reads: Sequence[Buffer], writes: Sequence[Buffer], has_state: bool = False) -> None:
         for buffer in writes:
             if buffer in self._uploads:
                 self._start_from_copy(buffer)
-        step = Step(run, [self.slots.get(b, b) for b in reads], [self.slots.get(b, b) for b in writes], has_state)
+        step = Step(run, [*map(self.place_of, reads)], [*map(self.place_of, writes)], has_state)
         from_inputs = has_state or any(slot.from_inputs for slot in _slots(step.reads))
         for slot in _slots(step.writes):
             slot.from_inputs |= from_inputs
@@ -92,7 +105,8 @@ class Recorder:
         if buffer in self.slots and self.slots[buffer].from_inputs:
             raise RuntimeError(
                 "a recorded function cannot read values that depend on its inputs, because a replay would not see "
-                "them change; return the tensor, and read it after the call"
+                "them change. NumPy's functions read them, and so do `if`, float() and .numpy(): in place of np.exp "
+                "or `if`, use gpu.exp or gpu.where, or return the tensor and read it after the call"
             )
 
     def _start_from_copy(self, buffer: Buffer) -> None:
@@ -126,17 +140,18 @@ def _needed(steps: list[Step], outputs: list[Slot]) -> list[Step]:
 # %% ../../../nbs/gpu/io/04_replay.ipynb #0c0ee951
 def _assign_scratch(target: Device, steps: list[Step], outer: set[Slot]) -> None:
     last_use = {slot: step for step in steps for slot in _slots(step.reads + step.writes)}
-    idle: defaultdict[int, list[Buffer]] = defaultdict(list)
+    idle: defaultdict[tuple[int, str], list[Buffer]] = defaultdict(list)
     given: dict[Any, Buffer] = {}
     for step in steps:
         inner = [slot for slot in dict.fromkeys(_slots(step.reads + step.writes)) if slot not in outer]
         for slot in inner:
             if slot not in given:
-                given[slot] = idle[slot.nbytes].pop() if idle[slot.nbytes] else target.allocate(slot.nbytes)
+                spare = idle[slot.nbytes, slot.meaning]
+                given[slot] = spare.pop() if spare else slot.allocate(target)
         step.reads, step.writes = ([given.get(p, p) for p in places] for places in (step.reads, step.writes))
         for slot in inner:
             if last_use[slot] is step:
-                idle[slot.nbytes].append(given[slot])
+                idle[slot.nbytes, slot.meaning].append(given[slot])
 
 # %% ../../../nbs/gpu/io/04_replay.ipynb #10c502b0
 def _prepared(target: Device, step: Step) -> tuple[Any, Any] | None:
@@ -148,10 +163,23 @@ def _prepared(target: Device, step: Step) -> tuple[Any, Any] | None:
     return None if borrowed else (pipeline, group)
 
 # %% ../../../nbs/gpu/io/04_replay.ipynb #9148ce25
-def _arguments(values: Sequence[Any]) -> list[Tensor]:
-    "Each value as a packed tensor, or as a dense one that fills its buffer."
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
     found = []
-    for t in map(tensor, values):
+    for number, value in enumerate(values, 1):
+        try:
+            found.append(tensor(value))
+        except TypeError as error:
+            raise TypeError(
+                f"input {number} of a recorded function must be a tensor, array or number, and is of type "
+                f"{type(value).__name__}; let the function close over anything else"
+            ) from error
+    return found
+
+
+def _dense(tensors: Sequence[Tensor]) -> list[Tensor]:
+    "Each tensor as it is if it is packed, or else as a dense one that fills its buffer."
+    found = []
+    for t in tensors:
         if not isinstance(t, PackedTensor):
             t = operand(t)
             t = t if t.buffer.nbytes == t.nbytes and t.offset == 0 and t.is_contiguous else t.copy()
@@ -188,12 +216,11 @@ def _rebuilder(result: Any, place_of: Callable[[Buffer], Any]) -> Callable[[dict
     if not isinstance(result, Tensor):
         raise TypeError(f"a recorded function returns tensors, alone or in tuples, lists or dicts; got {type(result)}")
     (buffer, strides, offset), shape = result.place, result.shape
-    place, is_rgba, meaning = place_of(buffer), buffer.is_rgba, buffer.meaning
+    place, is_rgba = place_of(buffer), buffer.is_rgba
 
     def view(now: dict) -> Tensor:
         found = now.get(place, place)
         found.is_rgba |= is_rgba
-        found.meaning = found.meaning if meaning == "float32" else meaning
         return Tensor(found, shape, strides, offset)
 
     return view
@@ -203,9 +230,20 @@ _EARLY = frozenset(accumulate(range(12, 64, 4)))
 
 
 class Replay:
-    "A recorded chain of ops. Call it with inputs of the shapes and formats that it was recorded with."
+    """A recorded chain of ops, as `gpu.record` gives. A call takes new inputs and returns new tensors.
 
-    def __init__(self, function: Callable[..., Any], examples: Sequence[Any]) -> None:
+    Raises `ValueError`, when called, unless the inputs have the shapes and formats that it was recorded with.
+
+    >>> replay = gpu.record(lambda x: x + 1, [0, 0])
+    >>> replay([1, 2])
+    Tensor([2., 3.], shape=(2,))
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],  # takes tensors and returns tensors
+        examples: Sequence[Any],  # a tensor, [array] or number for each of its arguments
+    ) -> None:
         self._device = target = device()
         # Copies tell the inputs apart from each other, and from tensors that the function closes over.
         inputs = [
@@ -219,7 +257,7 @@ class Replay:
         self._kinds, self._inputs = list(map(_kind, inputs)), [recorder.slots[b] for t in inputs for b in _buffers(t)]
 
         def place_of(buffer: Buffer) -> Slot | Buffer:
-            outputs.append(recorder.slots.get(buffer, buffer))
+            outputs.append(recorder.place_of(buffer))
             return outputs[-1]
 
         with target.lock:
@@ -241,7 +279,7 @@ class Replay:
 
     def __call__(self, *inputs: Any) -> Any:
         "Run the chain on `inputs`, and return new tensors."
-        target, tensors = self._device, _arguments(inputs)
+        target, tensors = self._device, _dense(_tensors(inputs))
         if (kinds := list(map(_kind, tensors))) != self._kinds:
             recorded, given = (", ".join(map(_kind_text, each)) for each in (self._kinds, kinds))
             raise ValueError(
@@ -250,7 +288,7 @@ class Replay:
         now: dict[Any, Any] = dict(zip(self._inputs, [b for t in tensors for b in _buffers(t)], strict=True))
         with target.lock:  # held throughout, because all replays share the scratch buffers
             target.admit(*now.values())
-            now |= {slot: target.allocate(slot.nbytes) for slot in self._outputs}
+            now |= {slot: slot.allocate(target) for slot in self._outputs}
             early = _EARLY if len(self._steps) > target.batch and wgpu_private.is_idle(target.wgpu) else ()
             for number, (run, places, prepared) in enumerate(self._steps):
                 if number in early:
@@ -262,10 +300,37 @@ class Replay:
         return self._result(now)
 
 # %% ../../../nbs/gpu/io/04_replay.ipynb #e5e28470
-def record(function: Callable[..., Any], *examples: Any) -> Replay:
+def record(
+    function: Callable[..., Any],  # takes tensors, and returns tensors, alone or in tuples, lists or dicts
+    *examples: Any,  # a tensor, [array] or number for each argument; each reaches `function` as a tensor
+) -> Replay:
     """Run `function` once on tensors like `examples`, and return a callable that repeats its GPU work on new inputs.
 
-    Numbers, arrays and random seeds that `function` gets from anywhere but its arguments keep their recorded values.
-    A `KVCache` does not: recording leaves it as it was, and each replay adds to it.
+    A replay skips the function's Python, so recording freezes everything but the values of the inputs:
+
+    - the inputs' shapes and formats, and whether they hold truth values;
+    - every branch and loop, and any `print` or other side effect, which happens only while recording;
+    - the numbers, arrays, tensors and random seeds that `function` gets from anywhere but its arguments.
+      Giving a variable a new tensor afterwards changes nothing: make whatever must change an input.
+
+    A `KVCache` is not frozen: recording leaves it as it was, and each replay adds to it. Inputs are tensors, which
+    `gpu.take` cannot check, so an index that is out of range gives NaN and no error.
+
+    Raises `RuntimeError` if `function` downloads values that depend on its inputs, as `np.exp(t)`, `float(t)` and
+    `if t > 0` do, or asks for the length of a cache. Raises `TypeError` if an input or a result is no tensor.
+
+    >>> step = gpu.record(lambda x, gain: gpu.relu(x) * gain, np.zeros(3), 1)
+    >>> step([-1, 2, 3], 2)
+    Tensor([0., 4., 6.], shape=(3,))
     """
-    return Replay(function, examples)
+    if not callable(function):
+        raise TypeError(f"record takes the function itself, as in gpu.record(f, x), not a {type(function).__name__}")
+    inputs = _tensors(examples)
+    try:
+        with suppress(ValueError):  # some built-in functions have no signature
+            inspect.signature(function).bind(*inputs)
+    except TypeError as error:
+        raise TypeError(
+            f"record needs an example of each argument, as in gpu.record(f, x, y), and got {len(inputs)}: {error}"
+        ) from None
+    return Replay(function, inputs)

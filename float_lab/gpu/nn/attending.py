@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-from ...core.arrays import as_array
 from .attention_dispatch import Problem, attend
 from .attention_sizes import TILE
 from .kv_cache import KVCache, check_pair
@@ -37,11 +36,17 @@ def _result(q: Shape, k: Shape, v: Shape) -> tuple[int, Shape, Shape]:
     return q[-3] // k[-3], (*q[:-1], v[-1]), (*batch, head, query, step)
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #bbda9ec2
+def _check_mask(buffer: Buffer) -> None:
+    if buffer.meaning in ("whole", "int64"):
+        raise TypeError("a mask holds booleans, or floats to add to the scores, not whole numbers; try mask != 0")
+
+
 def _mask(mask: Any) -> Tensor:
-    dtype = (mask if isinstance(mask, Tensor) else (mask := as_array(mask))).dtype
-    if dtype.kind in "iu":
-        raise TypeError(f"a mask holds booleans, or floats to add to the scores, not {dtype}; try mask != 0")
-    return operand(mask)
+    _check_mask(buffer := (mask := operand(mask)).buffer)
+    with (target := device()).lock:
+        if target.recorder is not None and buffer.meaning == "float32":
+            target.recorder.call(_check_mask, [buffer], [])
+    return mask
 
 
 def _compact(x: Any) -> Tensor:
@@ -117,18 +122,37 @@ def _call(views: tuple, mask: tuple | None, causal: bool, scale: float | None, i
 
 # %% ../../../nbs/gpu/nn/08_attention.ipynb #e3295530
 def attention(
-    q: Any,  # `(..., heads, queries, size)`
-    k: Any,  # `(..., key heads, keys, size)`, where the key heads divide the heads
-    v: Any,  # `(..., key heads, keys, value size)`
-    mask: Any = None,  # booleans for the keys that each query sees, or floats to add to the scores
+    q: Any,  # the queries: a tensor or [array] of `(..., heads, queries, size)`, or `(queries, size)` for one head
+    k: Any,  # the keys, `(..., key heads, keys, size)`; each key head serves a group of consecutive query heads
+    v: Any,  # the values, `(..., key heads, keys, value size)`
+    # Booleans that are True where a query may see a key, or floats to add to the scores. It broadcasts to
+    # `(..., heads, queries, keys)`, and with a cache it may have spare columns. None hides nothing.
+    mask: Any = None,
     *,
     causal: bool = False,  # whether the last query sees every key, and each earlier one a key fewer
-    scale: float | None = None,  # of the scores; by default `size ** -0.5`
-    cache: KVCache | None = None,  # earlier keys and values, which `k` and `v` join
-    rotary: tuple[Any, Any] | None = None,  # `cos` and `sin` of `(..., queries, size / 2)`, to turn `q` and `k` by
-    interleaved: bool = False,  # as in `gpu.rope`
+    scale: float | None = None,  # the factor of the scores; None is `size ** -0.5`
+    cache: KVCache | None = None,  # the earlier keys and values, which `k` and `v` join; None keeps nothing
+    # The cosines and sines, each `(..., queries, size / 2)`, with which `gpu.rope` first turns `q` and `k`.
+    # None turns nothing.
+    rotary: tuple[Any, Any] | None = None,
+    interleaved: bool = False,  # whether `rotary` turns pairs of neighbours, and not values half a head apart
 ) -> Tensor:
-    "`softmax(q @ k.mT * scale) @ v` for each head, of shape `(..., heads, queries, value size)`."
+    """`softmax(q @ k.mT * scale) @ v` for each head, of shape `(..., heads, queries, value size)`.
+
+    The scores are never stored, so memory grows with the length and not with its square. `causal` and `mask` may be
+    combined, and a query that may see no key gives zeros. `causal` aligns the last query with the last key, as new
+    tokens after cached ones need; torch's `is_causal` aligns the first ones, which differs if there are more keys.
+
+    With a `cache`, pass `k` and `v` of the new tokens only. The queries see all that the cache then holds, and the
+    columns of `mask` count from its first token. Inside `gpu.record` the cache keeps growing with each replay.
+
+    Raises `ValueError` if the shapes do not fit each other or the cache, and `TypeError` for a mask of integers,
+    which could mean either kind. The cache then stays as it was.
+
+    >>> q = k = np.zeros((3, 4))  # equal scores, so each token gets the mean of the values that it sees
+    >>> gpu.attention(q, k, [[2], [4], [9]], causal=True).T
+    Tensor([[2., 3., 5.]], shape=(1, 3))
+    """
     if cache is not None and not isinstance(cache, KVCache):
         raise TypeError(f"cache must be a gpu.KVCache, not {type(cache).__name__}")
     given = [*(() if mask is None else (_mask(mask),)), *map(_compact, (q, k, v, *(() if rotary is None else rotary)))]

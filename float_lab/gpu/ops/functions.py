@@ -4,117 +4,162 @@
 
 # %% auto #0
 __all__ = ['abs', 'negative', 'square', 'reciprocal', 'sign', 'floor', 'ceil', 'trunc', 'round', 'sqrt', 'rsqrt', 'exp', 'expm1',
-           'log', 'log1p', 'log2', 'log10', 'sin', 'cos', 'tan', 'tanh', 'add', 'subtract', 'multiply', 'divide', 'pow',
-           'maximum', 'minimum', 'equal', 'less', 'less_equal', 'greater', 'greater_equal', 'not_equal', 'isnan',
+           'log', 'log1p', 'log2', 'log10', 'sin', 'cos', 'tan', 'tanh', 'subtract', 'divide', 'add', 'multiply',
+           'maximum', 'minimum', 'equal', 'not_equal', 'less', 'less_equal', 'greater', 'greater_equal', 'isnan',
            'isinf', 'isfinite', 'logical_not', 'logical_and', 'logical_or', 'logical_xor', 'bitwise_and', 'bitwise_or',
-           'bitwise_xor', 'unary', 'common_meaning', 'where']
+           'bitwise_xor', 'pow', 'where']
 
 # %% ../../../nbs/gpu/ops/07_functions.ipynb #cc4b51c3
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from .elementwise import NUMBERS, apply
+from ..tensors.meanings import common_meaning, meaning_of
 from ..tensors.tensor import Tensor, standing_for, tensor
 
 # %% ../../../nbs/gpu/ops/07_functions.ipynb #7c9d1c53
-def unary(name: str, expression: str, doc: str, test: bool = False) -> Callable[[Any], Tensor]:
-    "The function of one operand that evaluates `expression` of `x`."
-
-    def function(x: Any, /) -> Tensor:
-        return standing_for("bool", apply(f"f32({expression})", {"x": x})) if test else apply(expression, {"x": x})
-
-    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+def _named(function: Any, name: str, doc: str, example: str) -> Any:
+    arguments, result = example.split(" -> ")
+    shown = f"Tensor({result}, shape=(3,){', dtype=bool' * ('True' in result)})"
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{doc}\n\n>>> gpu.{name}({arguments})\n{shown}"
     return function
 
 
-def _binary(name: str, expression: str, doc: str, test: bool = False) -> Callable[[Any, Any], Tensor]:
+def _unary(name: str, expression: str, doc: str, example: str, test: bool = False) -> Callable[[Any], Tensor]:
+    def function(x: Any, /) -> Tensor:
+        return standing_for("bool", apply(f"f32({expression})", {"x": x})) if test else apply(expression, {"x": x})
+
+    return _named(function, name, doc, example)
+
+
+def _binary(name: str, expression: str, doc: str, example: str, test: bool = False) -> Callable[[Any, Any], Tensor]:
     def function(x: Any, y: Any, /) -> Tensor:
         operands = {"x": x, "y": y}
         return standing_for("bool", apply(f"f32({expression})", operands)) if test else apply(expression, operands)
 
-    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
-    return function
+    return _named(function, name, doc, example)
 
 # %% ../../../nbs/gpu/ops/07_functions.ipynb #f58a41f7
-abs = unary("abs", "abs(x)", "The magnitude of each value.")
-negative = unary("negative", "-x", "`-x`.")
-square = unary("square", "x * x", "`x * x`.")
-reciprocal = unary("reciprocal", "1.0 / x", "`1 / x`.")
-sign = unary(
+abs = _unary("abs", "abs(x)", "The magnitude of each value.", "[-1, 0, 2] -> [1., 0., 2.]")
+negative = _unary("negative", "-x", "`-x`.", "[-1, 2, 3] -> [ 1., -2., -3.]")
+square = _unary("square", "x * x", "`x * x`.", "[-1, 2, 3] -> [1., 4., 9.]")
+reciprocal = _unary("reciprocal", "1.0 / x", "`1 / x`.", "[1, 2, 4] -> [1. , 0.5 , 0.25]")
+sign = _unary(
     "sign",
     "select(with_sign(f32(is_true(x)), x), x, is_nan(x))",
     "-1, 0 or 1 by the sign of each value, and NaN for NaN.",
+    "[-5, 0, 5] -> [-1., 0., 1.]",
 )
-floor = unary("floor", "floor(x)", "Each value rounded down to a whole number.")
-ceil = unary("ceil", "ceil(x)", "Each value rounded up to a whole number.")
-trunc = unary("trunc", "trunc(x)", "Each value rounded toward zero to a whole number.")
-round = unary("round", "round(x)", "Each value rounded to the nearest whole number, ties to even.")
+floor = _unary("floor", "floor(x)", "Each value rounded down.", "[-1.5, 1.5, 2.5] -> [-2., 1., 2.]")
+ceil = _unary("ceil", "ceil(x)", "Each value rounded up.", "[-1.5, 1.5, 2.5] -> [-1., 2., 3.]")
+trunc = _unary("trunc", "trunc(x)", "Each value rounded toward zero.", "[-1.5, 1.5, 2.5] -> [-1., 1., 2.]")
+round = _unary("round", "round(x)", "The nearest whole numbers, ties to even.", "[-1.5, 1.5, 2.5] -> [-2., 2., 2.]")
 
 # %% ../../../nbs/gpu/ops/07_functions.ipynb #98c4d127
-sqrt = unary("sqrt", "sqrt_(x)", "The square root.")
-rsqrt = unary("rsqrt", "1.0 / sqrt_(x)", "`1 / sqrt(x)`.")
-exp = unary("exp", "exp_(x)", "e to the power of each value.")
-expm1 = unary("expm1", "expm1(x)", "`exp(x) - 1`, accurate near zero.")
-log = unary("log", "log_(x)", "The natural logarithm.")
-log1p = unary("log1p", "log1p(x)", "`log(1 + x)`, accurate near zero.")
-log2 = unary("log2", "log2_(x)", "The logarithm to base 2, exact for powers of two.")
-log10 = unary("log10", "log_(x) * 0.4342944819", "The logarithm to base 10.")
-sin = unary("sin", "sin_(x)", "The sine of angles in radians, of any size.")
-cos = unary("cos", "cos_(x)", "The cosine of angles in radians, of any size.")
-tan = unary("tan", "sin_(x) / cos_(x)", "The tangent of angles in radians.")
-tanh = unary("tanh", "tanh_(x)", "The hyperbolic tangent.")
+sqrt = _unary("sqrt", "sqrt_(x)", "The square root, or NaN for a negative value.", "[4, 9, -1] -> [ 2., 3., nan]")
+rsqrt = _unary("rsqrt", "1.0 / sqrt_(x)", "`1 / sqrt(x)`.", "[1, 4, 16] -> [1. , 0.5 , 0.25]")
+exp = _unary("exp", "exp_(x)", "e to the power of each value.", "[-1, 0, 1] -> [0.3679, 1. , 2.7183]")
+expm1 = _unary("expm1", "expm1(x)", "`exp(x) - 1`, accurate near zero.", "[0, 1, 2] -> [0. , 1.7183, 6.3891]")
+log = _unary("log", "log_(x)", "The natural logarithm.", "[0, 1, 2] -> [ -inf, 0. , 0.6931]")
+log1p = _unary("log1p", "log1p(x)", "`log(1 + x)`, accurate near zero.", "[0, 1, 2] -> [0. , 0.6931, 1.0986]")
+log2 = _unary("log2", "log2_(x)", "The logarithm to base 2, exact for powers of two.", "[1, 2, 8] -> [0., 1., 3.]")
+log10 = _unary("log10", "log_(x) * 0.4342944819", "The logarithm to base 10.", "[1, 10, 100] -> [0., 1., 2.]")
+sin = _unary("sin", "sin_(x)", "The sine of angles in radians, of any size.", "[0, 1, 2] -> [0. , 0.8415, 0.9093]")
+cos = _unary("cos", "cos_(x)", "The cosine of angles in radians, of any size.", "[0, 0.5, 1] -> [1. , 0.8776, 0.5403]")
+tan = _unary("tan", "sin_(x) / cos_(x)", "The tangent of angles in radians.", "[0, 0.5, 1] -> [0. , 0.5463, 1.5574]")
+tanh = _unary("tanh", "tanh_(x)", "The hyperbolic tangent.", "[0, 1, 100] -> [0. , 0.7616, 1. ]")
 
 # %% ../../../nbs/gpu/ops/07_functions.ipynb #2b46693a
-add = _binary("add", "x + y", "`x + y`.")
-subtract = _binary("subtract", "x - y", "`x - y`.")
-multiply = _binary("multiply", "x * y", "`x * y`.")
-divide = _binary("divide", "x / y", "`x / y`.")
-pow = _binary("pow", "pow_(x, y)", "`x ** y`.")
-maximum = _binary("maximum", "maximum(x, y)", "The larger of each pair, or NaN if either is.")
-minimum = _binary("minimum", "minimum(x, y)", "The smaller of each pair, or NaN if either is.")
+subtract = _binary("subtract", "x - y", "`x - y`.", "[3, 4, 5], 2 -> [1., 2., 3.]")
+divide = _binary("divide", "x / y", "`x / y`.", "[1, 2, 4], 2 -> [0.5, 1. , 2. ]")
+
+
+def pow(x: Any, y: Any, /) -> Tensor:
+    """`x ** y`. As in NumPy and torch, the plain number 0.5 takes the square root, which is NaN for minus infinity.
+
+    >>> gpu.pow([1, 2, 3], 2)
+    Tensor([1., 4., 9.], shape=(3,))
+    """
+    return sqrt(x) if isinstance(y, NUMBERS) and y == 0.5 else apply("pow_(x, y)", {"x": x, "y": y})
+
+# %% ../../../nbs/gpu/ops/07_functions.ipynb #31849d11
+def _operand(x: Any) -> Any:
+    return x if type(x) is Tensor or isinstance(x, NUMBERS) else tensor(x)
+
+
+def _keeping(name: str, expression: str, of_truths: str, doc: str, example: str) -> Callable[[Any, Any], Tensor]:
+    def function(x: Any, y: Any, /) -> Tensor:
+        operands = {"x": (x := _operand(x)), "y": (y := _operand(y))}
+        if meaning_of(x) == "float32" or (meaning := common_meaning(x, y)) == "float32":
+            return apply(expression, operands)
+        is_bool = meaning == "bool"
+        return standing_for("bool" if is_bool else "whole", apply(of_truths if is_bool else expression, operands))
+
+    return _named(function, name, f"{doc} Two tensors of bool give bool.", example)
+
+
+_MAX, _MIN = "maximum(x, y)", "minimum(x, y)"
+add = _keeping("add", "x + y", _MAX, "`x + y`.", "[1, 2, 3], 2 -> [3., 4., 5.]")
+multiply = _keeping("multiply", "x * y", _MIN, "`x * y`.", "[1, 2, 3], 2 -> [2., 4., 6.]")
+maximum = _keeping("maximum", _MAX, _MAX, "The larger of each pair, or any NaN.", "[1, 2, 3], 2 -> [2., 2., 3.]")
+minimum = _keeping("minimum", _MIN, _MIN, "The smaller of each pair, or any NaN.", "[1, 2, 3], 2 -> [1., 2., 2.]")
 
 # %% ../../../nbs/gpu/ops/07_functions.ipynb #cfca59a0
-equal = _binary("equal", "ordered(x, y) && rank(x) == rank(y)", "`x == y`.", True)
-less = _binary("less", "ordered(x, y) && rank(x) < rank(y)", "`x < y`.", True)
-less_equal = _binary("less_equal", "ordered(x, y) && rank(x) <= rank(y)", "`x <= y`.", True)
-greater = _binary("greater", "ordered(x, y) && rank(x) > rank(y)", "`x > y`.", True)
-greater_equal = _binary("greater_equal", "ordered(x, y) && rank(x) >= rank(y)", "`x >= y`.", True)
-not_equal = _binary("not_equal", "!ordered(x, y) || rank(x) != rank(y)", "`x != y`.", True)
+def _comparison(name: str, sign: str, result: str) -> Callable[[Any, Any], Tensor]:
+    ordered = "!ordered(x, y) ||" if sign == "!=" else "ordered(x, y) &&"
+    return _binary(name, f"{ordered} rank(x) {sign} rank(y)", f"`x {sign} y`.", f"[1, 2, 3], 2 -> {result}", True)
+
+
+equal = _comparison("equal", "==", "[False, True, False]")
+not_equal = _comparison("not_equal", "!=", "[ True, False, True]")
+less = _comparison("less", "<", "[ True, False, False]")
+less_equal = _comparison("less_equal", "<=", "[ True, True, False]")
+greater = _comparison("greater", ">", "[False, False, True]")
+greater_equal = _comparison("greater_equal", ">=", "[False, True, True]")
 
 # %% ../../../nbs/gpu/ops/07_functions.ipynb #9aba84d6
-isnan = unary("isnan", "is_nan(x)", "Whether each value is NaN.", True)
-isinf = unary("isinf", "!is_finite(x) && !is_nan(x)", "Whether each value is infinite.", True)
-isfinite = unary("isfinite", "is_finite(x)", "Whether each value is neither infinite nor NaN.", True)
-logical_not = unary("logical_not", "!is_true(x)", "Whether each value is zero.", True)
-logical_and = _binary("logical_and", "is_true(x) && is_true(y)", "Whether both values are other than zero.", True)
-logical_or = _binary("logical_or", "is_true(x) || is_true(y)", "Whether either value is other than zero.", True)
-logical_xor = _binary(
-    "logical_xor", "is_true(x) != is_true(y)", "Whether exactly one of the values is other than zero.", True
-)
+def _test(name: str, expression: str, what: str, result: str) -> Callable[[Any], Tensor]:
+    return _unary(name, expression, f"Whether each value is {what}.", f"[0, np.inf, np.nan] -> {result}", True)
+
+
+def _logical(name: str, sign: str, what: str, result: str) -> Callable[[Any, Any], Tensor]:
+    doc, example = f"Whether {what} other than zero.", f"[0, 1, 1], [0, 0, 1] -> {result}"
+    return _binary(name, f"is_true(x) {sign} is_true(y)", doc, example, True)
+
+
+isnan = _test("isnan", "is_nan(x)", "NaN", "[False, False, True]")
+isinf = _test("isinf", "!is_finite(x) && !is_nan(x)", "infinite", "[False, True, False]")
+isfinite = _test("isfinite", "is_finite(x)", "neither infinite nor NaN", "[ True, False, False]")
+logical_not = _test("logical_not", "!is_true(x)", "zero", "[ True, False, False]")
+logical_and = _logical("logical_and", "&&", "both values are", "[False, False, True]")
+logical_or = _logical("logical_or", "||", "either value is", "[False, True, True]")
+logical_xor = _logical("logical_xor", "!=", "exactly one of the values is", "[False, True, False]")
 
 # %% ../../../nbs/gpu/ops/07_functions.ipynb #ea8a7e7b
 def _bitwise(logical: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
     def function(x: Any, y: Any, /) -> Tensor:
-        if common_meaning(x, y) != "bool":
+        if common_meaning(x := _operand(x), y := _operand(y)) != "bool":
             raise TypeError("&, |, ^ and ~ take truth values, such as the result of a comparison")
         return logical(x, y)
 
     return function
 
 
-def common_meaning(*operands: Any) -> str:
-    "The `dtype` of a tensor whose values are picked from these operands."
-    names = {x.dtype.name if isinstance(x, Tensor) else "bool" if np.asarray(x).dtype == bool else "" for x in operands}
-    return (names.pop() if len(names) == 1 else "") or "float32"
-
-
 bitwise_and, bitwise_or, bitwise_xor = map(_bitwise, (logical_and, logical_or, logical_xor))
 
 # %% ../../../nbs/gpu/ops/07_functions.ipynb #10f3587e
-def where(condition: Any, x: Any, y: Any, /) -> Tensor:
-    "`x` where `condition` is true, and `y` elsewhere."
-    x, y = (each if isinstance(each, NUMBERS) else tensor(each) for each in (x, y))
+def where(
+    condition: Any,  # a tensor, [array] or number, in which any value but zero is true
+    x: Any,
+    y: Any,
+    /,
+) -> Tensor:
+    """`x` where `condition` is true, and `y` elsewhere. All three broadcast together.
+
+    >>> gpu.where([True, False], [1, 2], 0)
+    Tensor([1., 0.], shape=(2,))
+    """
+    x, y = _operand(x), _operand(y)
     picked = apply("select(y, x, is_true(condition))", {"condition": condition, "x": x, "y": y})
     return standing_for(common_meaning(x, y), picked)

@@ -8,15 +8,16 @@ __all__ = ['concat', 'concatenate', 'stack']
 # %% ../../../nbs/gpu/ops/12_joining.ipynb #bc380ca9
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from .elementwise import apply
-from .functions import common_meaning
 from .positions import along
 from ..runtime.device import device
 from ..runtime.transfer import copy_bytes
+from ..tensors.meanings import common_meaning
 from ..tensors.strides import Shape
 from ..tensors.tensor import PackedTensor, Tensor, operand, standing_for, tensor
 
@@ -45,11 +46,26 @@ def _join_packed(pieces: Sequence[Any], shape: Shape) -> PackedTensor | None:
     return PackedTensor(layout, parts)
 
 # %% ../../../nbs/gpu/ops/12_joining.ipynb #c14c89a5
-def concatenate(tensors: Sequence[Any], /, axis: int | None = 0) -> Tensor:
-    """The tensors one after another along `axis`, or flattened first if that is None.
+def _check_axis(axis: Any) -> None:
+    if axis is not None and not isinstance(axis, Integral):
+        raise TypeError(f"axis must be an int, not {type(axis).__name__}; give the tensors in one list, as in [a, b]")
+
+
+def concatenate(
+    tensors: Sequence[Any],  # a list or tuple of tensors or [array]s, whose shapes agree except along `axis`
+    /,
+    axis: int | None = 0,  # the axis to join along; None flattens each tensor first
+) -> Tensor:
+    """The tensors one after another along `axis`. `gpu.concat` is the same function.
 
     Packed tensors of one format stay packed along axis 0, unless they have a scale for the whole tensor.
+
+    Raises `ValueError` if the list is empty or the shapes disagree.
+
+    >>> gpu.concatenate([[1, 2], [3]])
+    Tensor([1., 2., 3.], shape=(3,))
     """
+    _check_axis(axis)
     pieces = [tensor(t) if axis is not None else operand(t).reshape(-1) for t in tensors]
     if not pieces:
         raise ValueError("there are no tensors to join")
@@ -68,8 +84,19 @@ def concatenate(tensors: Sequence[Any], /, axis: int | None = 0) -> Tensor:
 concat = concatenate
 
 
-def stack(tensors: Sequence[Any], /, axis: int = 0) -> Tensor:
-    "Tensors of one shape side by side along a new axis."
+def stack(
+    tensors: Sequence[Any],  # a list or tuple of tensors or [array]s, all of one shape
+    /,
+    axis: int = 0,  # the place of the new axis in the result
+) -> Tensor:
+    """Tensors of one shape side by side along a new axis.
+
+    Raises `ValueError` if the list is empty or the shapes differ.
+
+    >>> gpu.stack([[1, 2, 3], [4, 5, 6]], axis=1).shape
+    (3, 2)
+    """
+    _check_axis(axis)
     pieces = list(map(operand, tensors))
     if len({t.shape for t in pieces}) != 1:
         raise ValueError(f"stack needs tensors of one shape, got {[t.shape for t in pieces]}")

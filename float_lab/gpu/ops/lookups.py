@@ -19,6 +19,7 @@ from .positions import Axes, boxes, locators
 from ..runtime.device import Device, device
 from ..runtime.kernel import Kernel
 from ..runtime.transfer import upload
+from ..tensors.meanings import meaning_of
 from ..tensors.strides import Shape, dense_strides, reach
 from ..tensors.tensor import PackedTensor, Tensor, operand, standing_for, still_packed, tensor
 from ..wgsl.binding_ranges import GRAIN, SECTION_PARAMS, Blocking, section
@@ -101,7 +102,9 @@ def _gather(x: Tensor, indices: Tensor, axis: int, on_host: bool) -> Tensor:
             params = (x.shape[axis], corner[axis], x.strides[axis], box[axis], items := math.prod(shape))
             kernel, groups = _kernel(target, packing, on_host, axes.ndim), -(-items // (THREADS * TURNS))
             kernel(groups, [*bindings, *listed, *result], (*axes.params, *offsets, *params, *section_params))
-    return standing_for(x.dtype.name if on_host else "float32", out)
+    if on_host or meaning_of(x) == "float32":
+        return standing_for(meaning_of(x), out)
+    return out == 1 if x.dtype == bool else standing_for("whole", out)  # neither bool nor int64 can hold the NaN
 
 # %% ../../../nbs/gpu/ops/11_lookups.ipynb #4b3c5332
 def _indices(indices: Any, length: int) -> tuple[Tensor, bool]:
@@ -127,8 +130,21 @@ def _table(x: Any) -> Tensor:
     return PackedTensor(x.layout, x.parts) if isinstance(x, PackedTensor) else operand(x)
 
 # %% ../../../nbs/gpu/ops/11_lookups.ipynb #8fc6bfa9
-def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
-    "The entries of `x` at `indices` along `axis`, which a vector need not name. Negative indices count from the end."
+def take(
+    x: Any,
+    indices: Any,
+    /,
+    axis: int | None = None,  # the axis to pick along, as in `axis=0` for rows; only a vector may leave it as None
+) -> Tensor:
+    """The entries of `x` at `indices` along `axis`. Of a packed table, only those entries are decoded.
+
+    Raises `IndexError` for an index on the host that is out of range, and `TypeError` for one that is no integer.
+
+    >>> gpu.take([[1, 2], [3, 4], [5, 6]], [-1], axis=0)
+    Tensor([[5., 6.]], shape=(1, 2))
+    >>> gpu.take([1, 2], gpu.tensor([1, 7]))
+    Tensor([ 2., nan], shape=(2,))
+    """
     x = _table(x)
     if axis is None and x.ndim != 1:
         raise ValueError(f"take needs an axis for a tensor of shape {x.shape}; axis=0 takes rows")
@@ -139,8 +155,19 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
     return Tensor(_gather(x, spread, axis, on_host).buffer, shape, dense_strides(shape))
 
 
-def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Tensor:
-    "For each place in `indices`, which broadcasts along the other axes, the entry of `x` at that index along `axis`."
+def take_along_axis(
+    x: Any,
+    indices: Any,
+    /,
+    axis: int = -1,  # the axis to pick along
+) -> Tensor:
+    """For each place in `indices`, which broadcasts along the other axes, the entry of `x` at that index along `axis`.
+
+    Raises `ValueError` unless `indices` has as many axes as `x`, and `IndexError` for one on the host out of range.
+
+    >>> gpu.take_along_axis([[1, 2], [3, 4]], [[1], [0]]).numpy().tolist()
+    [[2.0], [3.0]]
+    """
     x = _table(x)
     axis = normalize_axis_index(axis, x.ndim)
     listed, on_host = _indices(indices, x.shape[axis])

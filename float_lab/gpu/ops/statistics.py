@@ -9,6 +9,7 @@ __all__ = ['SUM', 'MOMENTS', 'sum', 'mean', 'prod', 'var', 'std', 'max', 'min', 
 import math
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .elementwise import apply
@@ -18,6 +19,11 @@ from ..tensors.tensor import Tensor, operand, standing_for
 # %% ../../../nbs/gpu/ops/10_statistics.ipynb #8bf79f74
 def _reduce(r: Reduction, x: Any, axis: Any, keepdims: bool, of_nothing: float | None, given: float = 0.0) -> Tensor:
     x = operand(x)
+    if isinstance(axis, float | Tensor) or getattr(axis, "dtype", np.dtype(int)).kind == "f":
+        raise TypeError(
+            f"axis must be an int, a tuple of them or None, not {type(axis).__name__}; "
+            "gpu.maximum and gpu.minimum compare two operands"
+        )
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     terms = math.prod([x.shape[a] for a in axes])
     if terms == 0 and of_nothing is None:
@@ -38,17 +44,29 @@ _PRODUCT = SUM._replace(empty="vec2(1.0)", merge="return a * b;")
 
 
 def sum(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    "The sum over `axis`, in float32."
+    """The sum over `axis`, in float32.
+
+    >>> gpu.sum([[1, 2], [4, 3]], axis=0)
+    Tensor([5., 5.], shape=(2,))
+    """
     return _reduce(SUM, x, axis, keepdims, 0.0)
 
 
 def mean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    "The mean over `axis`."
+    """The mean over `axis`.
+
+    >>> gpu.mean([[1, 2], [4, 3]]).item()
+    2.5
+    """
     return _reduce(_MEAN, x, axis, keepdims, math.nan)
 
 
 def prod(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    "The product over `axis`."
+    """The product over `axis`.
+
+    >>> gpu.prod([[1, 2], [4, 3]], axis=1)
+    Tensor([ 2., 12.], shape=(2,))
+    """
     return _reduce(_PRODUCT, x, axis, keepdims, 1.0)
 
 # %% ../../../nbs/gpu/ops/10_statistics.ipynb #c762ba8b
@@ -62,14 +80,28 @@ MOMENTS = Reduction("vec3<f32>", "vec3(0.0)", "vec3(x, 1.0, nan_if(!is_finite(x)
 _DEVIATION = MOMENTS._replace(finish=f"sqrt_({_VARIANCE})")
 
 
-def var(x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-    "The variance over `axis`, whose divisor is the count less `correction`. It is NaN unless that is positive."
-    return _reduce(MOMENTS, x, axis, keepdims, math.nan, correction)
+def _correction(correction: float, ddof: float | None) -> float:
+    if correction and ddof is not None:
+        raise TypeError("correction and ddof are two names for one thing: give one, not both")
+    return ddof or correction
 
 
-def std(x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-    "The standard deviation over `axis`: the square root of `var`."
-    return _reduce(_DEVIATION, x, axis, keepdims, math.nan, correction)
+def var(x: Any, /, axis: Any = None, *, correction: float = 0, ddof: Any = None, keepdims: bool = False) -> Tensor:
+    """The variance over `axis`, whose divisor is the count less `correction`. It is NaN unless that is positive.
+
+    >>> gpu.var([1, 3], correction=1)
+    Tensor(2., shape=())
+    """
+    return _reduce(MOMENTS, x, axis, keepdims, math.nan, _correction(correction, ddof))
+
+
+def std(x: Any, /, axis: Any = None, *, correction: float = 0, ddof: Any = None, keepdims: bool = False) -> Tensor:
+    """The standard deviation over `axis`: the square root of `var`.
+
+    >>> gpu.std([1, 5])
+    Tensor(2., shape=())
+    """
+    return _reduce(_DEVIATION, x, axis, keepdims, math.nan, _correction(correction, ddof))
 
 # %% ../../../nbs/gpu/ops/10_statistics.ipynb #107a7a44
 def _extreme(sign: str, kept: str, finish: str) -> Reduction:
@@ -83,22 +115,46 @@ _ARGMAX, _ARGMIN = (_extreme(sign, "index", "f32(s.y)") for sign in ("", "-"))
 
 # %% ../../../nbs/gpu/ops/10_statistics.ipynb #10efe390
 def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    "The largest value over `axis`, or NaN if there is one."
+    """The largest value over `axis`, or NaN if there is one.
+
+    Raises `ValueError` if there are no values along `axis`.
+
+    >>> gpu.max([[1, 2], [4, 3]], axis=1)
+    Tensor([2., 4.], shape=(2,))
+    """
     return standing_for((x := operand(x)).buffer.meaning, _reduce(_MAX, x, axis, keepdims, None))
 
 
 def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    "The smallest value over `axis`, or NaN if there is one."
+    """The smallest value over `axis`, or NaN if there is one.
+
+    Raises `ValueError` if there are no values along `axis`.
+
+    >>> gpu.min([[1, 2], [4, 3]], axis=1)
+    Tensor([1., 3.], shape=(2,))
+    """
     return standing_for((x := operand(x)).buffer.meaning, _reduce(_MIN, x, axis, keepdims, None))
 
 
 def argmax(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    "The index of the first largest value or NaN along `axis`, or in the flattened tensor, among at most 2**24."
+    """The index of the first largest value or NaN along `axis`, or in the flattened tensor.
+
+    Raises `ValueError` if there are no values along `axis`, or more than `2**24`.
+
+    >>> gpu.argmax([[1, 2], [4, 3]], axis=1)
+    Tensor([1, 0], shape=(2,), dtype=int64)
+    """
     return standing_for("int64", _reduce(_ARGMAX, x, axis, keepdims, None))
 
 
 def argmin(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    "The index of the first smallest value or NaN along `axis`, or in the flattened tensor, among at most 2**24."
+    """The index of the first smallest value or NaN along `axis`, or in the flattened tensor.
+
+    Raises `ValueError` if there are no values along `axis`, or more than `2**24`.
+
+    >>> gpu.argmin([[1, 2], [4, 3]], axis=1)
+    Tensor([0, 1], shape=(2,), dtype=int64)
+    """
     return standing_for("int64", _reduce(_ARGMIN, x, axis, keepdims, None))
 
 # %% ../../../nbs/gpu/ops/10_statistics.ipynb #919ee4f4
@@ -107,10 +163,18 @@ _ALL = SUM._replace(lift="vec2(f32(!is_true(x)))", finish="f32(s.x == 0.0)")
 
 
 def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    "Whether any value over `axis` is other than zero."
+    """Whether any value over `axis` is other than zero.
+
+    >>> gpu.any([0, 2]).item()
+    True
+    """
     return standing_for("bool", _reduce(_ANY, x, axis, keepdims, 0.0))
 
 
 def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    "Whether every value over `axis` is other than zero."
+    """Whether every value over `axis` is other than zero.
+
+    >>> gpu.all([0, 2]).item()
+    False
+    """
     return standing_for("bool", _reduce(_ALL, x, axis, keepdims, 1.0))

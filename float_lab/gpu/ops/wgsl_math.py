@@ -64,7 +64,8 @@ fn pow_(x: f32, y: f32) -> f32 {
         }
     }
     let odd = whole && magnitude(y) < 0x4b800000u && (i32(y) & 1) == 1;
-    return nan_if(!ordered(x, y) || (rank(x) < 0 && is_finite(x) && !whole), select(size, with_sign(size, x), odd)); }
+    let result = with_sign(size, select(1.0, x, odd));
+    return nan_if(!ordered(x, y) || (rank(x) < 0 && is_finite(x) && !whole), result); }
 """
 
 # %% ../../../nbs/gpu/ops/06_wgsl_math.ipynb #17774bfb

@@ -46,18 +46,23 @@ def _tabulate(count: int, width: int, taps_of: Callable[[np.ndarray], tuple]) ->
     return taps
 
 # %% ../../../nbs/gpu/resize/01_taps.ipynb #275de594
-INDEX_RULES = ("exact", "ggml", "torch")
+INDEX_RULES = ("exact", "ggml", "torch", "nearest_exact", "pillow")
 
 
 def nearest_taps(old: int, new: int, index_rule: str) -> Taps:
     "The one input that each of `new` outputs copies."
+    if index_rule == "pillow":
+        steps = np.full(new, old / new)
+        steps[0] /= 2
+        return Taps.picking(np.minimum(np.cumsum(steps, out=steps), old - 1).astype(np.int32))
 
     def source(i: np.ndarray) -> np.ndarray:
         if index_rule == "exact" or old == new:
             return i * old // new
         if index_rule == "ggml":
             return i.astype(np.float32) / (np.float32(new) / np.float32(old))
-        return i.astype(np.float32) * (np.float32(old) / np.float32(new))
+        start = i + 0.5 if index_rule == "nearest_exact" else i
+        return start.astype(np.float32) * (np.float32(old) / np.float32(new))
 
     return _tabulate(new, 1, lambda i: (np.minimum(source(i).astype(np.int64), old - 1), 1))
 

@@ -18,7 +18,7 @@ from .resample import filter_axis, resample
 from .taps import INDEX_RULES, Taps, antialias_taps, in_stages, interpolation_taps, nearest_taps
 from ..runtime.device import device
 from ..tensors.strides import Shape
-from ..tensors.tensor import Tensor, operand
+from ..tensors.tensor import Tensor, operand, standing_for
 
 # %% ../../../nbs/gpu/resize/03_upscale.ipynb #064dc698
 MODES = ("nearest", "bilinear", "bicubic")
@@ -62,14 +62,24 @@ def _check(old: Shape, new: Shape, mode: str, smoothed: bool) -> None:
 
 # %% ../../../nbs/gpu/resize/03_upscale.ipynb #4f9a92ae
 def upscale(
-    x: Any,  # an array, `Quantized` or `Tensor` with any strides
+    x: Any,
     shape: int | Sequence[int],  # the new lengths of the last axes; axes before them keep theirs
-    mode: str = "nearest",  # or "bilinear" or "bicubic", which act on the last two axes
-    index_rule: str = "exact",  # how nearest picks its source: "exact", "ggml" or "torch"
+    mode: str = "nearest",  # "nearest", "bilinear" or "bicubic"; the last two act on the last two axes only
+    # Which of `old` inputs nearest copies to output `i` of `new`. "exact" is `i * old // new`, which "ggml" and
+    # "torch" work out in float32 as those libraries do. "nearest_exact" (torch's mode) and "pillow" take the
+    # input under the output's centre, as those libraries do.
+    index_rule: str = "exact",
     align_corners: bool = False,  # whether the centres of the corner samples coincide, rather than their edges
     antialias: bool = False,  # whether to average over all the inputs that an output covers
 ) -> Tensor:
-    "Resize `x`, up or down along each axis."
+    """Resize `x`, up or down along each axis.
+
+    Raises `ValueError` if `shape` has more axes than `x`, if `x` is empty and `shape` is not, or if `align_corners`
+    or `antialias` comes with "nearest".
+
+    >>> gpu.upscale([0, 3], 4, "bilinear", align_corners=True)
+    Tensor([0., 1., 2., 3.], shape=(4,))
+    """
     x, shape = operand(x), as_shape(shape)
     mode, index_rule = choice("mode", mode, MODES), choice("index_rule", index_rule, INDEX_RULES)
     shape = (*x.shape[: max(x.ndim - len(shape), 0)], *shape)
@@ -85,5 +95,5 @@ def upscale(
     for axis, taps in filters:
         x = filter_axis(x, axis, taps)
     if fused:
-        x = resample(x, fused)
+        x = standing_for(x.buffer.meaning if mode == "nearest" else "float32", resample(x, fused))
     return x if len(shape) == 4 else x.reshape(shape)

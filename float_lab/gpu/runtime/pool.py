@@ -27,7 +27,7 @@ class Buffer:
         self.device, self.raw, self.nbytes, self.pool = device, raw, nbytes, pool  # no pool: the user owns `raw`
         self.key = next(_serials) if key is None else key  # names `raw` in the cache of bind groups
         self.is_rgba = False  # whether it holds texels of four channels
-        self.meaning = "float32"  # what its float32 values stand for: this, "bool" or "int64"
+        self.meaning = "float32"  # what its float32 values stand for: this, "bool", "int64" or "whole"
 
     def window(self, start: int, stop: int) -> tuple["Window", int]:
         "A binding that holds bytes `start` to `stop`, and how many bytes it has before `start`."

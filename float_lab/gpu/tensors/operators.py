@@ -22,14 +22,16 @@ def ops(name: str) -> Any:
     return import_module(f"float_lab.gpu.{name}")
 
 # %% ../../../nbs/gpu/tensors/02_operators.ipynb #84ebb122
-def _operator(expression: str) -> Any:
-    return lambda self, other: ops("ops.elementwise").apply(expression, {"x": self, "y": other})
+def _operator(name: str, reflected: bool = False) -> Any:
+    if reflected:
+        return lambda self, other: getattr(ops("ops.functions"), name)(other, self)
+    return lambda self, other: getattr(ops("ops.functions"), name)(self, other)
 
 
-def _function(name: str, reflected: bool = False) -> Any:
+def _function(name: str) -> Any:
     def method(self: Any, other: Any) -> Any:
         if isinstance(other, int | float | list | tuple | range) or hasattr(other, "__array__"):
-            return getattr(ops("ops.functions"), name)(*((other, self) if reflected else (self, other)))
+            return getattr(ops("ops.functions"), name)(self, other)
         return NotImplemented
 
     return method
@@ -68,11 +70,11 @@ class Operators:
     "The operators of `Tensor`."
 
     __slots__ = ()
-    __add__ = __radd__ = _operator("x + y")
-    __mul__ = __rmul__ = _operator("x * y")
-    __sub__, __rsub__ = _operator("x - y"), _operator("y - x")
-    __truediv__, __rtruediv__ = _operator("x / y"), _operator("y / x")
-    __pow__, __rpow__ = _function("pow"), _function("pow", reflected=True)
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("multiply")
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
     __eq__, __ne__ = _function("equal"), _function("not_equal")
     __lt__, __le__ = _function("less"), _function("less_equal")
     __gt__, __ge__ = _function("greater"), _function("greater_equal")
@@ -83,11 +85,31 @@ class Operators:
     sum, prod, mean, var, std = map(_reduction, ("sum", "prod", "mean", "var", "std"))
     max, min, argmax, argmin, any, all = map(_reduction, ("max", "min", "argmax", "argmin", "any", "all"))
 
+    def item(self) -> Any:
+        "Wait for the one value, and return it as a Python float, bool or int."
+        return np.asarray(self).item()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a tensor on the GPU cannot become an array without a copy")
+        return np.asarray(ops("tensors.reading").read(self), dtype)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:  # how `torch.tensor(t)` downloads
+        if copy is False:
+            raise BufferError("a tensor on the GPU cannot go to another library without a copy")
+        return np.asarray(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # the CPU
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("a tensor is immutable; make a new one, as with gpu.where or gpu.concatenate")
+
     def __bool__(self) -> bool:
         return bool(np.asarray(self))
 
     def __float__(self) -> float:
-        return float(np.asarray(self).item())
+        return float(self.item())
 
     def __int__(self) -> int:
         return int(float(self))

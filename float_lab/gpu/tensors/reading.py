@@ -9,6 +9,7 @@ __all__ = ['read', 'fetch']
 from collections.abc import Callable
 
 import numpy as np
+from .meanings import DTYPES
 
 from ..runtime.device import pinned
 from ..runtime.pool import Buffer
@@ -27,7 +28,7 @@ def _in_order(t: Tensor) -> tuple[Buffer, int, int]:
 
 
 def _as_values(data: np.ndarray, meaning: str, shape: Shape) -> np.ndarray:
-    return data.view(np.float32).astype(meaning, copy=False).reshape(shape)
+    return data.view(np.float32).astype(DTYPES[meaning], copy=False).reshape(shape)
 
 # %% ../../../nbs/gpu/tensors/06_reading.ipynb #f7d66435
 def read(t: Tensor) -> np.ndarray:

@@ -59,7 +59,10 @@ def indexed(shape: Shape, strides: Shape, index: Any) -> tuple[Shape, Shape, int
                 raise IndexError(f"index {item} is out of bounds for axis {axis} with length {length}")
             offset += stride * (int(item) % length)
         else:
-            raise TypeError(f"a tensor is indexed by integers, slices, None and ..., not by {type(item).__name__}")
+            raise TypeError(
+                f"a tensor is indexed by integers, slices, None and ..., not by {type(item).__name__}; "
+                "gpu.take(t, indices, axis=0) picks by indices, and gpu.where by a condition"
+            )
         axis += 1
     return tuple(new_shape), tuple(new_strides), 0 if 0 in new_shape else offset
 

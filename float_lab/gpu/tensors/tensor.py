@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from .meanings import DTYPES, meaning_of_dtype
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ... import gpu
@@ -30,11 +31,26 @@ if TYPE_CHECKING:
 
 # %% ../../../nbs/gpu/tensors/03_tensor.ipynb #037bd7ef
 class Tensor(Operators):
-    "A strided view of float32 values on the GPU. `gpu.tensor` makes one, and every op returns one."
+    """An immutable, strided view of float32 values on the GPU. `gpu.tensor` makes one, and every op returns one.
+
+    Operators broadcast as in NumPy, and an index of integers, slices, None and `...` gives a view. `t += 1` makes
+    a new tensor and leaves other views as they were. NumPy's functions, such as `np.exp`, download the values.
+
+    Raises `ValueError` if the view reaches outside its buffer.
+
+    >>> (gpu.tensor([[1, 2], [3, 4]]).T[0] * 10).numpy()
+    array([10., 30.], dtype=float32)
+    """
 
     __slots__ = ("__weakref__", "_place", "_shape")
 
-    def __init__(self, buffer: Buffer, shape: Shape, strides: Shape | None = None, offset: int = 0) -> None:
+    def __init__(
+        self,
+        buffer: Buffer,  # the `buffer` of another tensor
+        shape: Shape,  # a tuple of lengths
+        strides: Shape | None = None,  # values between neighbours along each axis; None is C order
+        offset: int = 0,  # values in the buffer before the one at index 0
+    ) -> None:
         strides = dense_strides(shape) if strides is None else strides
         low, high = reach(shape, strides)
         if offset + low < 0 or 4 * (offset + high) > buffer.nbytes + 15:
@@ -67,7 +83,7 @@ class Tensor(Operators):
     @property
     def dtype(self) -> np.dtype:
         "The type that `numpy` gives: float32, bool for truth values, or int64 for indices."
-        return np.dtype(place[0].meaning if type(place := self._place) is tuple else np.float32)
+        return DTYPES[place[0].meaning if type(place := self._place) is tuple else "float32"]
 
     @property
     def nbytes(self) -> int:
@@ -188,11 +204,6 @@ class Tensor(Operators):
         low, high = reach(self.shape, strides)
         window, skipped = buffer.window(4 * (offset + low), 4 * (offset + high))
         return window, skipped // 4 - low
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ValueError("a tensor on the GPU cannot become an array without a copy")
-        return np.asarray(self.numpy(), dtype)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -316,7 +327,7 @@ def tensor(x: Any) -> Tensor:
             return gpu.load(x)
         return PackedTensor(x.layout, {name: upload(part) for name, part in x.parts.items()})
     array = real_array(x)
-    meaning = "bool" if array.dtype == bool else "float32"
+    meaning = meaning_of_dtype(array.dtype)
     if array.flags.c_contiguous or array.nbytes <= SMALL:
         return standing_for(meaning, Tensor(upload(array, np.float32), array.shape))
     # The host reads in memory order, and the GPU, which is far better at it, does any transposing.
@@ -326,7 +337,7 @@ def tensor(x: Any) -> Tensor:
 
 
 def standing_for(meaning: str, new: Tensor) -> Tensor:
-    "`new`, which nobody else has seen yet, marked with the name of its `dtype`."
+    "`new`, which nobody else has seen yet, marked with what its values stand for."
     new._place[0].meaning = meaning
     return new
 
