@@ -1,110 +1,74 @@
-"""Tables and plots of the recorded benchmarks in data/, for the pages that show them."""
+"""A plot for each group of benchmarks. Labels lie on the bars, so that it can be read at a phone's width."""
 
 import io
-import json
-import re
-import statistics
-from pathlib import Path
+from typing import NamedTuple
 
-import matplotlib.pyplot as plt
 import PIL.Image
-from IPython.display import HTML, Image, display
+from benchmark_data import GROUPS, OURS, Group, Row, duration, say, verdict
+from IPython.display import Image, display
+from matplotlib.figure import Figure
 
-from float_lab.display.html import table_html
-from float_lab.tools.style import COLORS, label_rows, legend_above, log_axis, styled_axes
-
-RUNS = {path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).with_name("data").glob("*.json"))}
-OURS, SHORT, *PEERS = COLORS
-
-
-def groups(run: str) -> dict[str, list[dict]]:
-    found: dict[str, list[dict]] = {}
-    for row in RUNS[run]["rows"]:
-        found.setdefault(row["group"], []).append(row)
-    return found
+USUAL, LOSS, PEER = "#A9D8F4", "#F7A072", "#DDDDDD"
+WIDTH, LINE, DPI = 4.4, 0.215, 200  # inches, but for the last
 
 
-def is_short(row: dict) -> bool:
-    return bool(row["target"]) and row["ratio"] < row["target"]
+class Line(NamedTuple):
+    left: str
+    right: str = ""
+    length: float = 0  # of its bar, as a share of the width
+    color: str = "white"
+    weight: str = "normal"
 
 
-def times(ratio: float) -> str:
-    return f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.1f}×" if ratio >= 10 else f"{ratio:.2f}×"
+GAP = Line("")
 
 
-def summary(*runs: str) -> HTML:
-    """For each group with targets: how many rows meet theirs, and the spread of the ratios to the peer."""
-    lines = []
-    for run in runs:
-        for group, rows in groups(run).items():
-            if aimed := [row for row in rows if row["target"]]:
-                ratios = [row["ratio"] for row in aimed]
-                met = f"{sum(not is_short(row) for row in aimed)} of {len(aimed)}"
-                peers = ", ".join(dict.fromkeys(row["against"] for row in aimed))
-                lines.append([group, met, peers, *(times(pick(ratios)) for pick in (min, statistics.median, max))])
-    return HTML(table_html(["work", "targets met", "against", "worst", "median", "best"], lines))
+def _bars(row: Row) -> list[tuple[str, float, str]]:
+    return [(OURS, row.ours, LOSS if row.is_loss else USUAL), *((name, t, PEER) for name, t in row.peers.items())]
 
 
-def hardware() -> HTML:
-    lines = [
-        [run["command"].removeprefix("python "), run["gpu"] or "", run["cpu"], run["date"]] for run in RUNS.values()
-    ]
-    return HTML(table_html(["script", "GPU", "CPU", "date"], lines))
+def _time_lines(group: Group) -> list[Line]:
+    lines = [Line("Time, scaled case by case. Shorter is faster.")]
+    for row in group.rows:
+        longest = max(time for _, time, _ in _bars(row))
+        lines += [GAP, Line(row.case, weight="bold")]
+        for name, time, color in _bars(row):
+            label = f"{name}: {verdict(row.slowness)}" if name == OURS and row.peers else name
+            lines.append(Line(label, duration(time), time / longest, color))
+    return lines
 
 
-def plot(run: str, *names: str) -> None:
-    """A plot for each named group of a run, or for all of them."""
-    for group in names or groups(run):
-        figure, raw, png = _plot_group(group, groups(run)[group]), io.BytesIO(), io.BytesIO()
-        figure.savefig(raw, dpi=110)
-        plt.close(figure)
-        # Hundreds of rows fit a page only with a small palette.
-        PIL.Image.open(raw).convert("RGB").quantize(32, PIL.Image.Quantize.MAXCOVERAGE).save(png, "png", optimize=True)
-        display(Image(png.getvalue(), alt=group))
+def _rate_lines(group: Group) -> list[Line]:
+    copy = group.facts["copy_rate"]
+    lines = [Line("Bytes a second, as a share of a copy. Longer is faster."), GAP]
+    lines.append(Line("a plain copy on the GPU", f"{copy / 1e9:,.0f} GB/s", 1, PEER))
+    for row in group.rows:
+        lines.append(GAP)
+        for name, time, color in _bars(row):
+            share = row.facts["nbytes"] / time / copy
+            label = row.case + " (loses)" * row.is_loss if name == OURS else f"the same in {name}"
+            lines.append(Line(label, f"{duration(time)}, {share:.0%}", min(share, 1), color))
+    return lines
 
 
-def _plot_group(group: str, rows: list[dict]) -> plt.Figure:
-    rated = len({row["unit"] for row in rows}) == 1 and rows[0]["unit"]
-
-    unit, per_second = ("ms", 1e3) if statistics.median(row["seconds"] for row in rows) > 5e-3 else ("µs", 1e6)
-
-    def place(row: dict, seconds: float) -> float:
-        return row["work"] / seconds if rated else seconds * per_second
-
-    ax = styled_axes(height=1.05 + 0.165 * len(rows))
-    ax.figure.set(figwidth=8.3)
-    # A peer whose name starts with a digit is only a fixed limit, and the target's tick shows it.
-    peers = list(dict.fromkeys(name for row in rows for name in row["peers"] if not name[0].isdigit()))
-    styles = {name: dict(color=PEERS[i % 5], marker="sD^v<>PX"[i % 8], ms=4.5) for i, name in enumerate(peers)}
-    styles |= {"target": dict(color="black", marker="|", ms=9), "float_lab": dict(color=OURS, marker="o", ms=6)}
-    styles["float_lab, short of its target"] = dict(color=SHORT, marker="o", ms=6, mfc="white", mew=1.6)
-    drawn, places = {}, []
-    for y, row in enumerate(rows):
-        points = {name: seconds for name, seconds in row["peers"].items() if name in styles}
-        if row["target"]:
-            points["target"] = row["peers"][row["against"]] / row["target"]
-        points["float_lab, short of its target" if is_short(row) else "float_lab"] = row["seconds"]
-        xs = [place(row, seconds) for seconds in points.values()]
-        ax.plot([min(xs), max(xs)], [y, y], color="#CCCCCC", lw=0.8)
-        for name, x in zip(points, xs, strict=True):
-            (drawn[name],) = ax.plot(x, y, ls="", **styles[name])
-        places += xs
-        ours = f"{xs[-1]:,.0f}" if xs[-1] >= 100 else f"{xs[-1]:.3g}"
-        peer = re.sub(r"^\d.*", "the target", row["against"] or "").replace("ONNX Runtime", "ORT")
-        note = f"{ours}   {times(row['ratio'])} {peer}" if peer else ours
-        ax.text(
-            1.01,
-            y,
-            note,
-            transform=ax.get_yaxis_transform(),
-            va="center",
-            size=7.5,
-            color=SHORT if is_short(row) else "black",
-        )
-    label_rows(ax, [row["case"] for row in rows])
-    ax.tick_params(labelsize=7.5)
-    log_axis(ax, "x", min(places), max(places))
-    ax.xaxis.set_inverted(not rated)
-    ax.set_xlabel(f"{group}, {rated or unit} (faster to the right)", size=9)
-    legend_above(ax, dict(sorted(drawn.items(), key=lambda item: not item[0].startswith("float_lab"))))
-    return ax.figure
+def plot(title: str) -> None:
+    """float_lab in blue, or in orange where a peer is faster, and the peers in grey."""
+    if title not in GROUPS:
+        return say(f"*“{title}” has not been recorded.*")
+    group = GROUPS[title]
+    lines = [Line(title, weight="bold"), Line(group.hardware), Line(f"Timed: {group.facts['clock']}")]
+    lines += _rate_lines(group) if "copy_rate" in group.facts else _time_lines(group)
+    heights = [0.35 if line is GAP else 1 for line in lines]
+    figure = Figure(figsize=(WIDTH, LINE * (sum(heights) + 0.4)))
+    ax = figure.add_axes((0.01, 0, 0.98, 1), xlim=(0, 1), ylim=(sum(heights) + 0.2, -0.2))
+    ax.set_axis_off()
+    for i, line in enumerate(lines):
+        y = sum(heights[:i]) + 0.5
+        style = dict(va="center", size=10.5 if i == 0 else 10, color="#555555" if 0 < i < 4 else "black")
+        ax.barh(y, line.length, 0.9, color=line.color)
+        ax.text(0.01, y, line.left, weight=line.weight, **style)
+        ax.text(0.99, y, line.right, ha="right", **style)
+    raw, png = io.BytesIO(), io.BytesIO()
+    figure.savefig(raw, dpi=DPI)
+    PIL.Image.open(raw).convert("RGB").quantize(32, PIL.Image.Quantize.MAXCOVERAGE).save(png, "png", optimize=True)
+    display(Image(png.getvalue(), width=480))

@@ -11,11 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import harness
 import ml_dtypes
 import numpy as np
 import safetensors.numpy
-from harness import report, wanted
+from harness import Group, run
 
 import float_lab as fl
 
@@ -45,39 +44,30 @@ def make_checkpoint(path):
     return weights[: 2**24].reshape(4096, 4096)
 
 
-def main(folder):
+def jobs(folder):
     first = make_checkpoint(source := folder / "source.safetensors")
     fl.save(small := folder / "small.safetensors", {"w": first[:512]})
     copy = timed(["sh", "-c", 'cp "$0" "$1" && sync "$1"', source, folder / "copy"], folder / "copy")
     (folder / "copy").unlink()
-    jobs = {
-        "to q4_0": ("out.h5", "-f", "q4_0"),
-        "to nvfp4": ("out.h5", "-f", "nvfp4"),
-        "to fp16": ("out.safetensors", "-f", "fp16"),
-        "within 5%": ("out.h5", "--max-error", "5%"),
-        "compare": (None,),
-    }
-    for case, (name, *options) in ((case, job) for case, job in jobs.items() if wanted(case)):
-        out = name and folder / name
-        lines = [
-            [*COMMAND, "convert", each, out, "--force", *options] if out else [*COMMAND, "compare", each]
-            for each in (small, source)
-        ]
-        timed(lines[0], out, repeats=1)  # compiles
-        peers = {"cp and sync": copy}
+    group = Group("files", f"A 2 GB checkpoint on {len(ALL)} cores", copy_seconds=copy)
+    for fmt, name in {"q4_0": "out.h5", "nvfp4": "out.h5", "fp16": "out.safetensors"}.items():
+        out = folder / name
+        warm_up, line = ([*COMMAND, "convert", each, out, "--force", "-f", fmt] for each in (small, source))
+        timed(warm_up, out, repeats=1)  # compiles
+        times = {"float_lab": timed(line, out)}
+        with fl.open(out) as written:
+            assert np.array_equal(written["layer0.weight"][...], fl.round_to(first, fmt))
         if len(ALL) > 2:
-            peers["the same on two cores"] = timed(lines[1], out, ALL[:2], repeats=1)
-        ours = timed(lines[1], out)
-        if options[:1] == ["-f"]:
-            with fl.open(out) as written:
-                assert np.array_equal(written["layer0.weight"][...], fl.round_to(first, options[1]))
-        if case == "to fp16":
-            peers["torch script"] = timed([sys.executable, "-c", TORCH_SCRIPT, source, out], out)
-        against = "torch script" if case == "to fp16" else "cp and sync"
-        report("converter", f"{case}, {len(ALL)} cores", ours, peers, against=against, target=1)
+            times["float_lab, two cores"] = timed(line, out, ALL[:2], repeats=1)
+        if fmt == "fp16":
+            times["torch script"] = timed([sys.executable, "-c", TORCH_SCRIPT, source, out], out)
+        group.add(f"to {fmt}", times)
+
+
+def large_checkpoint():
+    with tempfile.TemporaryDirectory() as folder:
+        jobs(Path(folder))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
-    harness.save("converter")
+    run(large_checkpoint)

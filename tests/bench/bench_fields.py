@@ -6,14 +6,14 @@ A peer's conversion is the script that users write: read with netCDF4, write wit
 
 import math
 import tempfile
+from functools import partial
 from pathlib import Path
 
-import harness
 import iris_sample_data
 import matplotlib.cbook
 import netCDF4
 import numpy as np
-from harness import report, seconds, wanted
+from harness import Group, race, run
 
 import float_lab as fl
 
@@ -30,6 +30,8 @@ FIELDS = {
     "surface altitude": ("hybrid_height.nc", "surface_altitude", 0.2),
     "electron content": ("space_weather.nc", "TEC", 0.1),
 }
+temporary = tempfile.TemporaryDirectory()
+source, out = Path(temporary.name, "in.nc"), Path(temporary.name, "out.nc")
 
 
 def fields():
@@ -59,44 +61,41 @@ def stored_bytes(path, values, bound):
         return file["v"].disk_nbytes
 
 
-def sizes(folder):
+def sizes():
+    group = Group("fields", "Size within a bound", clock=None)
     for case, values, bound in fields():
-        source, out = write(folder / "in.nc", values), folder / "out.nc"
-        theirs = write(folder / "theirs.nc", values, chunksizes=values.shape, **bit_rounding(values, bound, 6))
-        peers = {"bit rounding": stored_bytes(theirs, values, bound)}
+        write(source, values)
+        write(out, values, chunksizes=values.shape, **bit_rounding(values, bound, 6))
+        stored = {"bit rounding": stored_bytes(out, values, bound)}
         for compress in ("gzip", "szip", "sz3"):
             fl.convert(source, out, abs_error={"v": bound}, compress=compress, overwrite=True)
-            size = stored_bytes(out, values, bound)
-            harness.rows.append(row := {"group": compress, "case": f"{case}, ±{bound:g}", "count": values.size})
-            row |= {"target": None, "bytes": size, "peers": peers, "ratio": peers["bit rounding"] / size}
-            print(f"{compress} | {row['case']} | {8 * size / values.size:.2f} bits | {row['ratio']:.2f}x smaller")
+            stored[compress] = stored_bytes(out, values, bound)
+        print(f"{group.title} | {case} | {stored}")
+        group.add_facts(f"{case}, ±{bound:g}", count=values.size, bytes=stored)
 
 
-def speeds(folder):
-    (_, air, bound), *_ = fields()
-    noise = np.random.default_rng(0).normal(0, 0.3, (20, 1, 3, 1, 3, 1))
-    large = np.ma.asarray((air[None, :60, None, :, None, :] + noise).astype("f4"))
-    large = large.reshape(1200, 111, 147)
+def by_netcdf(chunks, options):
+    with netCDF4.Dataset(source) as file:
+        write(out, file["v"][:], chunksizes=chunks, **options)
+
+
+def speeds():
+    group, ((_, air, bound), *_) = Group("fields", "Shrinking a netCDF file"), fields()
+    noise = np.random.default_rng(0).normal(0, 0.3, (10, 1, 3, 1, 3, 1))
+    large = np.ma.asarray((air[None, :60, None, :, None, :] + noise).astype("f4")).reshape(600, 111, 147)
     for case, values, chunks in [
+        ("10 million values in 10 chunks", large, (60, 111, 147)),
+        ("10 million values in 600 chunks", large, (1, 111, 147)),
         ("0.4 million values in 240 chunks", air, (1, 37, 49)),
-        ("20 million values in 1,200 chunks", large, (1, 111, 147)),
-        ("20 million values in 20 chunks", large, (60, 111, 147)),
     ]:
-        source, out = write(folder / "in.nc", values, chunksizes=chunks), folder / "out.nc"
-
-        def by_netcdf(level, source=source, chunks=chunks, options=bit_rounding(values, bound, 0), out=out):  # noqa: B008
-            with netCDF4.Dataset(source) as file:
-                write(out, file["v"][:], chunksizes=chunks, **options | {"complevel": level})
-
-        peers = {"netCDF4, at its usual level 4": seconds(lambda f=by_netcdf: f(4), 1)}
-        for name, asked in (("absolute", {"abs_error": bound}), ("relative", {"rel_error": bound / 512})):
-            ours = seconds(lambda s=source, o=out, asked=asked: (o.unlink(), fl.convert(s, o, **asked)), 1)
-            stored_bytes(out, values, bound)
-            report("writing", f"{case}, {name}", ours, peers, target=2, work=values.size / 1e6, unit="M values/s")
+        write(source, values, chunksizes=chunks)
+        calls = {f"netCDF4, level {n}": partial(by_netcdf, chunks, bit_rounding(values, bound, n)) for n in (1, 4)}
+        calls["float_lab"] = partial(fl.convert, source, out, abs_error=bound)
+        times = race(calls, before=lambda name: out.unlink(missing_ok=True))
+        stored_bytes(out, values, bound)
+        group.add(case, times, count=values.size)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        for group in filter(lambda each: wanted(each.__name__), (sizes, speeds)):
-            group(Path(folder))
-    harness.save("fields")
+    with temporary:
+        run(sizes, speeds)

@@ -10,21 +10,19 @@ import time
 from functools import cache
 from typing import NamedTuple
 
-import gpu_timing  # noqa: F401 (it keeps the clocks up)
 import numpy as np
 import torch
 import torch.nn.functional as F
-from harness import report, save, seconds, wanted
+from gpu_timing import CUDA, SOFTWARE, gpu_group, repeated_rows
+from harness import run, seconds
 
 import float_lab as fl
 from float_lab import gpu
 from float_lab.gpu.runtime.transfer import duplicate
 from float_lab.gpu.tensors import shortcuts
-from float_lab.schemes.layout import Layout
 
 rng, PERIOD, EPS = np.random.default_rng(0), 127, 1e-5
 TOKENS = 41  # that we generate, each with a longer cache; torch's cache stays at the first length
-CUDA = torch.cuda.is_available()
 
 
 class Shape(NamedTuple):
@@ -45,7 +43,6 @@ class Shape(NamedTuple):
 LLAMA = Shape(32, 4096, 32, 8, 128, 14336)
 CASES = [
     ("Llama 3 8B", LLAMA, 1024),
-    ("Llama 3 8B", LLAMA, 77),
     ("Llama 3 8B", LLAMA, 7001),
     ("Qwen 2.5 7B", Shape(28, 3584, 28, 4, 128, 18944), 2500),
     ("Llama 3.2 1B", Shape(16, 2048, 32, 8, 64, 8192), 600),
@@ -56,9 +53,7 @@ CASES = [
 def weight(n, k):
     """A q4_0 weight on the GPU, and the values of the rows that it repeats, which no kernel can exploit."""
     few = fl.quantize(rng.standard_normal((PERIOD, k), np.float32) / k**0.5, "q4_0")
-    layout = Layout.of((n, k), few.format)
-    parts = {part: np.resize(few.parts[part], size) for part, size in layout.part_nbytes.items()}
-    return gpu.tensor(fl.Quantized(layout, parts)), few.dequantize()
+    return gpu.tensor(repeated_rows(few, n)), few.dequantize()
 
 
 def our_layer(s, x, cos, sin, weights, norm, kv_cache):
@@ -166,8 +161,8 @@ def torch_seconds(decoder):
             y = layer(s, y, cos, sin, *each, linear)
         return y
 
-    def timed(run):
-        return seconds(lambda: (x.copy_(host, non_blocking=True), run().cpu()))
+    def timed(token):
+        return seconds(lambda: (x.copy_(host, non_blocking=True), token().cpu()))
 
     def graphed(layer):
         step(layer)
@@ -183,25 +178,25 @@ def torch_seconds(decoder):
         return seconds(overlapped), timed(lambda: graph.replay() or y)
 
     graphs = {"torch, CUDA graph": graphed(torch_layer)}
-    if wanted("compiled") and (s, decoder.context) == CASES[0][1:]:  # compiling takes long
-        graphs["torch.compile, CUDA graph"] = graphed(torch.compile(torch_layer, dynamic=False, fullgraph=True))
-    loop = {"torch, Python loop": timed(lambda: step(torch_layer))}
+    if (s, decoder.context) == CASES[0][1:]:  # compiling takes long
+        graphs["torch, compiled CUDA graph"] = graphed(torch.compile(torch_layer, dynamic=False, fullgraph=True))
+    loop = {"torch": timed(lambda: step(torch_layer))}
     return [*({name: times[i] for name, times in graphs.items()} for i in (0, 1)), loop]
 
 
-if __name__ == "__main__":
-    for name, shape, context in CASES if wanted("decoder") else ():
-        decoder = Decoder(shape._replace(layers=2) if gpu.device().is_software else shape, context)
+def tokens():
+    ways = ["replayed and overlapped", "replayed and awaited", "in a Python loop"]
+    groups = [gpu_group("network", f"A decoder's token, {way}") for way in ways]
+    for name, shape, context in CASES:
+        decoder = Decoder(shape._replace(layers=2) if SOFTWARE else shape, context)
         replay = gpu.record(decoder.step, decoder.x, [0])
         decoder.check(replay)
         with torch.no_grad():
             peers = torch_seconds(decoder) if CUDA else [{}] * 3
-        ways = {
-            "a token, replayed while the last one downloads": (decoder.token_seconds(replay, overlapped=True), 1.5),
-            "a token, replayed and awaited": (decoder.token_seconds(replay), 1.5),
-            "a token, in a Python loop": (decoder.token_seconds(decoder.step), 1),
-        }
-        for (group, (ours, target)), theirs in zip(ways.items(), peers, strict=True):
-            aim = dict(against=next(iter(theirs)), target=target) if CUDA else {}
-            report(group, f"{name}, {context:,} cached tokens", ours, theirs, **aim)
-    save("gpu_decoder", gpu.device().name)
+        ours = [decoder.token_seconds(*way) for way in [(replay, True), (replay, False), (decoder.step, False)]]
+        for group, spent, theirs in zip(groups, ours, peers, strict=True):
+            group.add(f"{name}, {context:,} cached tokens", {"float_lab": spent} | theirs)
+
+
+if __name__ == "__main__":
+    run(tokens)

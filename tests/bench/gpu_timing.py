@@ -1,6 +1,7 @@
-"""Timers for GPU work. Each runs a warm chain of `call(*args)`, taking `args` from `inputs` in turn.
+"""What the GPU benchmarks share.
 
-Give enough different inputs to exceed the GPU's cache: `rotation` says how many. The result is seconds a call.
+A timer runs a warm chain of `call(*args)`, taking `args` from `inputs` in turn, and gives seconds a call.
+Give it enough different inputs to exceed the GPU's cache: `rotation` says how many.
 """
 
 import time
@@ -8,20 +9,51 @@ from functools import cache
 
 import numpy as np
 import torch
+from harness import WALL, Group, each_peer
 
+import float_lab as fl
 from float_lab import gpu
-from float_lab.gpu.runtime.timing import chain_median, gpu_seconds, rotation, wall_seconds
+from float_lab.gpu.runtime.timing import chain_median, gpu_seconds
+from float_lab.schemes.layout import Layout
 
-__all__ = ["copy_rate", "cuda_seconds", "gpu_seconds", "rotation", "wall_seconds"]
+CUDA, SOFTWARE = torch.cuda.is_available(), gpu.device().is_software
+GPU_CLOCK = "the GPU's own time, without Python's"
 
 # NVIDIA's driver lowers the clocks within seconds when Vulkan work is sparse, as it is between timings, but not while
 # a CUDA context is open. So every benchmark holds one, and the peers run at the same clocks.
-if torch.cuda.is_available():
+if CUDA:
     torch.zeros(1, device="cuda")
 
 
+def gpu_group(page, title, clock=WALL, **facts):
+    return Group(page, title, clock, gpu.device().name, **facts)
+
+
+def cuda_peers(timers):
+    return each_peer(timers) if CUDA else {}
+
+
+def repeated_rows(few, rows):
+    """A packed matrix that repeats the rows of `few`. No kernel can exploit that, and it is quick to make and check."""
+    layout = Layout.of((rows, few.shape[1]), few.format)
+    return fl.Quantized(layout, {part: np.resize(few.parts[part], size) for part, size in layout.part_nbytes.items()})
+
+
+def cuda_loop_seconds(call, inputs=((),), repeats=3):
+    """The time that a Python loop sees for a torch call, as `wall_seconds` gives it for ours."""
+
+    def chain(calls):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        calls()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return chain_median(chain, call, inputs, repeats)
+
+
 def cuda_seconds(call, inputs=((),), repeats=5):
-    """The GPU's own time for a torch call: the chain is captured as a CUDA graph."""
+    """The time of a torch call in a chain that is captured as a CUDA graph, and replayed."""
     graphs = {}
 
     def chain(calls):

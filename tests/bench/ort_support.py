@@ -28,7 +28,7 @@ def has_webgpu():
     return _webgpu_device() is not None
 
 
-def _session(op, inputs, attributes, webgpu, repeats=1, whole_output=True, consumed=False):
+def _session(op, inputs, attributes, webgpu, repeats=1, whole_output=True, consumed=False, captured=False):
     """`repeats` nodes of `op`, of which the last gives the output. Inputs are constants, so they are uploaded once."""
     choices = [item if isinstance(item, list) else [item] for item in inputs]
     names = [[f"in{i}_{repeat % len(arrays)}" * (arrays[0] is not None) for i, arrays in enumerate(choices)]
@@ -52,8 +52,9 @@ def _session(op, inputs, attributes, webgpu, repeats=1, whole_output=True, consu
     options.intra_op_num_threads = 1
     # The optimiser would fold the constants and merge the repeats.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = not captured
     if webgpu:
-        options.add_provider_for_devices([_webgpu_device()], {})
+        options.add_provider_for_devices([_webgpu_device()], {"enableGraphCapture": "1"} if captured else {})
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return ort.InferenceSession(model.SerializeToString(), options, None if webgpu else ["CPUExecutionProvider"])
 
@@ -69,24 +70,33 @@ def run_op(op, inputs, webgpu=False, **attributes):
     return _session(op, inputs, attributes, webgpu).run(None, {})[0]
 
 
-def op_seconds(op, inputs, chains=(8, 72), runs=7, webgpu=True, warm=0.0, **attributes):
-    """The time of one `op`: the difference between two chains of it, so that start-up and download cancel.
+def _replay(session, like):
+    """A function that runs a session's captured graph, and waits for its output."""
+    binding = session.io_binding()
+    corner = session.create_ortvalue_from_shape_and_type([1] * like.ndim, like.dtype.type, "webgpu")
+    binding.bind_ortvalue_output("corner", corner)
+    return lambda: (session.run_with_iobinding(binding), binding.copy_outputs_to_cpu(), corner)
+
+
+def op_seconds(op, inputs, chains=(8, 72), runs=7, warm=0.0, captured=False, **attributes):
+    """The time of one `op` on WebGPU: the difference between two chains of it, in which start and download cancel.
 
     An input that is a list of arrays is rotated along the chain, which keeps weights out of the cache.
     Each chain first runs for `warm` seconds, to raise an idle GPU's clocks.
+    `captured` turns on the provider's graph capture, which replays the commands of an earlier run.
     """
-    if webgpu:
-        _idle_session()
+    _idle_session()
 
     def chain_seconds(length, consumed):
-        session = _session(op, inputs, attributes, webgpu, length, whole_output=False, consumed=consumed)
-        session.run(None, {})
+        session = _session(op, inputs, attributes, True, length, False, consumed, captured)
+        run = _replay(session, inputs[0]) if captured else lambda: session.run(None, {})
+        run()
         times, warmed = [], time.perf_counter() + warm
         while time.perf_counter() < warmed:
-            session.run(None, {})
+            run()
         for _ in range(runs + 1):
             start = time.perf_counter()
-            session.run(None, {})
+            run()
             times.append(time.perf_counter() - start)
         return np.median(times[1:])
 
@@ -97,4 +107,4 @@ def op_seconds(op, inputs, chains=(8, 72), runs=7, webgpu=True, warm=0.0, **attr
     # An output that nothing consumes is never released, so each op would pay for a new buffer. For a short op the
     # consumer itself can cost more than that, and the peer gets the better of the two ways.
     seconds = per_op(consumed=True)
-    return seconds if seconds > 100e-6 else min(seconds, per_op(consumed=False))
+    return seconds if captured or seconds > 100e-6 else min(seconds, per_op(consumed=False))
