@@ -86,8 +86,16 @@ def _decode(packed: PackedTensor, start: int, stop: int) -> Buffer:
     return out
 
 
-def dequantize(x: Any) -> Tensor:
-    "The float32 values of a packed tensor or a `Quantized`, decoded on the GPU. Other input passes through."
+def dequantize(
+    x: Any,  # a packed tensor or a `Quantized`; any other tensor or [array] comes back as a tensor of its values
+) -> Tensor:
+    """The float32 values of a packed tensor, decoded on the GPU to the same bits as on the CPU.
+
+    Raises `ValueError` for a format with values that float32 lacks.
+
+    >>> gpu.dequantize(fl.quantize([0.1, 3], "e4m3fn"))
+    Tensor([0.1016, 3. ], shape=(2,))
+    """
     packed = tensor(x)
     if not isinstance(packed, PackedTensor):
         return packed

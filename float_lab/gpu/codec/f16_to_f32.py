@@ -36,8 +36,18 @@ def _as_halves(data: Any) -> np.ndarray:
 SLAB = 1 << 26  # values
 
 
-def f16_to_f32(data: Any) -> np.ndarray:
-    "Convert fp16 values, as bytes or a uint8, uint16, uint32 or float16 array. A 16-bit array keeps its shape."
+def f16_to_f32(
+    # little-endian bytes, or an array of uint8, uint16, uint32 or float16; a 16-bit array keeps its shape, and the
+    # rest give a vector
+    data: Any,
+) -> np.ndarray:
+    """Widen raw fp16 values to a float32 array on the host, by way of the GPU.
+
+    Raises `TypeError` for another type of data, and `ValueError` for an odd number of bytes.
+
+    >>> gpu.f16_to_f32(bytes([0x00, 0x3C, 0x00, 0xC0]))
+    array([ 1., -2.], dtype=float32)
+    """
     halves = _as_halves(data)
     flat, out = halves.ravel(), np.empty(halves.size, np.float32)
     step = min(SLAB, device().max_buffer // 4)

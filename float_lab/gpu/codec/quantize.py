@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 import float_lab as fl
-from ...core.arguments import choice
+from ...core.arguments import choice, flag
 from ...core.arrays import real_array
 from ...core.format import Format
 from ...cpu.rounding import NONZERO_IN, NONZERO_OUT, ROUNDINGS, Seed, fixed_seed, seed_key
@@ -25,15 +25,27 @@ from ...quant.quantizing import layout_for
 
 # %% ../../../nbs/gpu/codec/06_quantize.ipynb #3516bb59
 def quantize(
-    x: Any,  # a `Tensor`, or anything that `gpu.tensor` takes
-    fmt: Any,  # a scheme, or a format that float32 can hold
+    x: Any,
+    fmt: Any,
     rounding: str | None = None,
     saturate: bool = False,
     seed: Seed = None,
+    # for a scheme, the axis that blocks lie along; None is the last, or the last few if it is short
     axis: int | None = None,
     check: bool = True,  # False does not wait for the GPU to say whether every value could be kept
 ) -> PackedTensor:
-    "Round and pack on the GPU. The arguments, the bits and the errors are those of `fl.quantize`."
+    """Round and pack on the GPU, to the same bits as `fl.quantize`.
+
+    An array that float32 cannot hold, such as float64, is rounded on the CPU, so that nothing is rounded twice.
+
+    Raises `fl.QuantizeError` if a value overflows or a NaN cannot be kept. Raises `ValueError` for a format that
+    float32 cannot hold, and for a scheme whose scales are searched for or shared between blocks, such as q4_k: use
+    `gpu.tensor(fl.quantize(...))` for those.
+
+    >>> gpu.quantize(gpu.tensor([0.1, 3]), "e4m3fn").numpy()
+    array([0.1015625, 3. ], dtype=float32)
+    """
+    saturate, check = flag("saturate", saturate), flag("check", check)
     x = tensor(x) if isinstance(x, Tensor | fl.Quantized) else real_array(x)
     layout = layout_for(x.shape, x.dtype, fmt, axis)
     fmt = layout.format
@@ -54,7 +66,7 @@ def quantize(
         values = values.permute(sorted(range(values.ndim), key=lambda a: a == layout.axis))
     stored = values.dense()
     key = seed_key(seed) if rounding == "stochastic" else (0, 0)
-    parts, status = quantize_parts(stored, layout, rounding, bool(saturate), key)
+    parts, status = quantize_parts(stored, layout, rounding, saturate, key)
     nbytes, start = 4 * layout.size, 4 * stored.offset
 
     def decide(word: np.ndarray, read: Callable[[int, int], np.ndarray]) -> None:

@@ -83,11 +83,20 @@ def _load_arrays(arrays: list[LazyArray]) -> list[Tensor]:
 
 # %% ../../../nbs/gpu/io/02_load.ipynb #4f5388db
 def load(
-    source: str | os.PathLike | File | LazyArray,  # a path that `fl.open` reads, an open file, or one of its arrays
-    name: str | None = None,  # None gives a dict of every floating-point tensor
-    follow_external: bool = False,  # whether an HDF5 file may lead to data in other files
+    # a path of one of the [file types], an open `fl.File`, or a [lazy array] of one
+    source: str | os.PathLike | File | LazyArray,
+    name: str | None = None,  # the tensor to load; None gives a dict of every floating-point tensor
+    follow_external: bool = False,
 ) -> Any:
-    "A stored tensor on the GPU. Low-precision formats stay packed; other numbers become float32."
+    """A stored tensor on the GPU, or a dict of them. Low-precision formats stay packed; other numbers become float32.
+
+    Raises `FileNotFoundError` if there is no such file, `KeyError` if it has no such tensor, and `ValueError` if it is
+    damaged or the format has values that float32 lacks.
+
+    >>> fl.save("a.h5", {"w": fl.quantize(np.ones((2, 32)), "q4_0")})
+    >>> gpu.load("a.h5", "w")
+    Tensor(shape=(2, 32), format=q4_0, bytes=36)
+    """
     if isinstance(source, LazyArray):
         if name is not None:
             raise TypeError(f"{source} is one tensor, so it has no {name!r}; leave the name out, or pass the file")

@@ -37,11 +37,19 @@ def _own(resource: Any, kind: type, usage: int, flag: str) -> Device:
 
 # %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #8cb53ed2
 def from_buffer(
-    buffer: wgpu.GPUBuffer,  # with the usage STORAGE
-    shape: Any = None,  # by default, all the values in one axis
-    format: Any = None,  # the unscaled format of densely packed values, if they are not float32
+    buffer: wgpu.GPUBuffer,  # a wgpu buffer with the usage STORAGE
+    shape: Any = None,  # the length of each axis; None puts all the buffer's values in one
+    format: Any = None,  # the [format], without scales, of densely packed values; None is float32
 ) -> Tensor:
-    "A tensor over the first values of a wgpu buffer."
+    """A tensor over the first values of a wgpu buffer. It may share the buffer's memory.
+
+    Raises `ValueError` if the buffer belongs to another device than the one in use, lacks the usage, is mapped or is
+    too small.
+
+    >>> buffer = gpu.device().wgpu.create_buffer_with_data(data=np.float32([1, 2, 3, 4]), usage="STORAGE")
+    >>> gpu.from_buffer(buffer, (1, 4))
+    Tensor([[1., 2., 3., 4.]], shape=(1, 4))
+    """
     target = _own(buffer, wgpu.GPUBuffer, wgpu.BufferUsage.STORAGE, "STORAGE")
     fmt, words = get_format("fp32" if format is None else format), buffer.size // 4
     if len(fields := Layout((), fmt).fields) > 1:
@@ -58,10 +66,17 @@ def from_buffer(
 # %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #441b9511
 def to_buffer(
     x: Any,
-    usage: Any = "STORAGE|COPY_SRC",  # of a new buffer; COPY_DST is added
-    buffer: wgpu.GPUBuffer | None = None,  # one of yours to fill from its start, which is quicker than making one
+    usage: Any = "STORAGE|COPY_SRC",  # the `wgpu.BufferUsage` flags of a new buffer, or their names; COPY_DST is added
+    buffer: wgpu.GPUBuffer | None = None,  # one of yours to fill from its start, which is quicker; None makes a new one
 ) -> wgpu.GPUBuffer:
-    "A wgpu buffer, yours to keep, with the values of `x` as dense float32."
+    """A wgpu buffer, yours to keep, with the values of `x` as dense float32.
+
+    Raises `ValueError` if `buffer` belongs to another device than the one in use, lacks the usage COPY_DST or is too
+    small, and `RuntimeError` inside `gpu.record`.
+
+    >>> gpu.to_buffer([1, 2, 3]).size
+    12
+    """
     source, target = operand(x).dense(), _not_recording(device())
     if buffer is None:
         usage = f"{usage}|COPY_DST" if isinstance(usage, str) else usage | wgpu.BufferUsage.COPY_DST
@@ -115,8 +130,19 @@ class _Texels:
             target.wgpu.queue.submit([encoder.finish()])
 
 # %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #7915375a
-def from_texture(texture: wgpu.GPUTexture) -> Tensor:
-    "A copy of a 2-D texture with the usage COPY_SRC, as a tensor of shape (height, width, channels)."
+def from_texture(
+    # a wgpu texture with the usage COPY_SRC: 2-D, with one layer and one sample, in an r, rg, rgba or bgra format of
+    # 32float, 16float or 8unorm
+    texture: wgpu.GPUTexture,
+) -> Tensor:
+    """A copy of a texture, as a tensor of shape (height, width, channels).
+
+    Raises `ValueError` if the texture belongs to another device than the one in use, lacks the usage or is of another
+    kind, and `RuntimeError` inside `gpu.record`.
+
+    >>> gpu.from_texture(gpu.to_texture(np.ones((2, 3)))).shape
+    (2, 3, 1)
+    """
     target = _own(texture, wgpu.GPUTexture, wgpu.TextureUsage.COPY_SRC, "COPY_SRC")
     texels = _Texels(texture)
     buffer = target.allocate(texture.height * texels.pitch)
@@ -130,10 +156,19 @@ def from_texture(texture: wgpu.GPUTexture) -> Tensor:
 
 # %% ../../../nbs/gpu/io/03_wgpu_interop.ipynb #2c994d6e
 def to_texture(
-    x: Any,  # of shape (height, width) or (height, width, channels)
-    texture: wgpu.GPUTexture | None = None,  # with the usage COPY_DST; by default a new 32float one
+    x: Any,  # a tensor or [array] of (height, width), or (height, width, channels) with 1, 2 or 4 channels
+    # the wgpu texture to fill, with the usage COPY_DST: 2-D, with one layer and one sample, in an r, rg, rgba or bgra
+    # format of 32float, 16float or 8unorm. None makes a 32float one.
+    texture: wgpu.GPUTexture | None = None,
 ) -> wgpu.GPUTexture:
-    "Copy a tensor into a 2-D texture, and return that. Values past an 8unorm or 16float range are clamped."
+    """Copy a tensor into a 2-D texture, and return that. Values past an 8unorm or 16float range are clamped.
+
+    Raises `ValueError` if the texture belongs to another device than the one in use, lacks the usage or has another
+    shape, and `RuntimeError` inside `gpu.record`.
+
+    >>> gpu.to_texture(np.ones((2, 3, 4))).format
+    'rgba32float'
+    """
     source = operand(x)
     source = source[..., None] if source.ndim == 2 else source
     texture = _new_texture(source.shape) if texture is None else texture

@@ -103,17 +103,29 @@ def _layer(x: Any, w: Any, bias: Any, norm: Any, residual: Any, eps: float, gate
 
 # %% ../../../nbs/gpu/matmul/11_linear.ipynb #8ef045ad
 def linear(
-    x: Any,  # `(..., K)`, float32 or packed
-    w: Any,  # `(N, K)`, in any format or scheme
-    bias: Any = None,  # `(N,)`
+    # a tensor or [array] of `(..., K)`. Many rows that are packed, as in "q8_0", are multiplied as integers if the
+    # weight allows it.
+    x: Any,
+    # the weight, `(N, K)`: a tensor, packed in any [format] or not, or an [array], which is uploaded at every call
+    w: Any,
+    bias: Any = None,  # a vector of `(N,)` to add; None adds nothing
     *,
-    norm: Any = None,  # `(K,)`: the weight of an RMS norm that `x` goes through first
-    eps: float = 1e-5,  # of that norm
-    gate: str | None = None,  # "silu", "gelu", "gelu_tanh", "relu" or "sigmoid" of the first half, times the second
-    residual: Any = None,  # of the result's shape, and added last
-    kernel: Choice | None = None,  # one of the candidates that `gpu.tune` times; by default chosen for you
+    norm: Any = None,  # the `(K,)` weight of an RMS norm that `x` goes through first; None has no norm
+    eps: float = 1e-5,
+    # "silu", "gelu", "gelu_tanh", "relu" or "sigmoid": the result is that function of the product's first half, times
+    # its second half. None has no gate.
+    gate: str | None = None,
+    residual: Any = None,  # a tensor of the result's shape that is added last; None adds nothing
+    kernel: Choice | None = None,  # one of the candidates that `gpu.tune` times; None chooses for you
 ) -> Tensor:
-    "`x @ w.T + bias` in float32, of shape `(..., N)`, or half as wide with a gate. The weight is never expanded."
+    """`x @ w.T + bias` in float32, of shape `(..., N)`, or half as wide with a gate. The weight is never expanded.
+
+    Raises `ValueError` if the shapes do not fit each other, or a gate has an odd number of rows to halve.
+
+    >>> w = gpu.tensor(fl.quantize(np.full((2, 32), 0.5), "mxfp4"))
+    >>> gpu.linear(np.ones(32), w, bias=[0, 1])
+    Tensor([16., 17.], shape=(2,))
+    """
     if kernel is not None and not isinstance(kernel, Choice):
         raise TypeError(f"kernel must be one of the candidates that gpu.tune returns, not {kernel!r}")
     gate = None if gate is None else choice("gate", gate, ACTIVATIONS)
@@ -121,18 +133,28 @@ def linear(
 
 # %% ../../../nbs/gpu/matmul/11_linear.ipynb #667718bb
 def matmul_nbits(
-    a: Any,  # `(..., K)`
-    b: Any,  # uint8 `[N, ceil(K / block_size), block_size * bits / 8]`
-    scales: Any,  # float32, float16 or bfloat16, one a block
-    zero_points: Any = None,  # packed uint8 or floats; by default `2**(bits - 1)`
-    bias: Any = None,  # `(N,)`
-    bits: int = 4,  # 2, 4 or 8
-    block_size: int = 32,  # a power of two from 16 up
+    a: Any,  # the activations: a tensor or [array] of `(..., K)`
+    b: Any,  # the codes: a uint8 array of `(N, ceil(K / block_size), block_size * bits / 8)`
+    scales: Any,  # an array of float32, float16 or bfloat16, with one scale for each block
+    zero_points: Any = None,  # one for each block, as packed uint8 or as floats; None is `2**(bits - 1)`
+    bias: Any = None,  # a vector of `(N,)` to add; None adds nothing
+    bits: int = 4,  # the width of a code: 2, 4 or 8
+    block_size: int = 32,  # the values under one scale: a power of two from 16 up
     *,
-    K: int | None = None,  # the node's attribute, to check `a` against
-    N: int | None = None,  # the node's attribute, to check `b` against
+    K: int | None = None,  # the node's attribute, to check `a` against; None skips the check
+    N: int | None = None,  # the node's attribute, to check `b` against; None skips the check
 ) -> Tensor:
-    "ONNX Runtime's `MatMulNBits`: `a @ ((b - zero_points) * scales).T + bias`, summed in float32."
+    """ONNX Runtime's `MatMulNBits`: `a @ ((b - zero_points) * scales).T + bias`, summed in float32.
+
+    The weight is uploaded at every call. To keep it on the GPU, give `fl.Quantized.from_onnx` to `gpu.tensor`, and use
+    `gpu.linear`.
+
+    Raises `ValueError` if the shapes do not fit each other or the attributes, and `TypeError` for a `g_idx` input.
+
+    >>> b = np.full((1, 1, 16), 0x99, np.uint8)  # 32 codes of 9, each one above the zero point
+    >>> gpu.matmul_nbits(np.ones(32), b, scales=np.float32([0.5]))
+    Tensor([16.], shape=(1,))
+    """
     a = operand(a)
     if not a.shape or K not in (None, a.shape[-1]):
         raise ValueError(f"a must have shape (..., {'K' if K is None else K}), not {a.shape}")

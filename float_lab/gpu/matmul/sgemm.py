@@ -55,13 +55,19 @@ def _packed_product(a: Tensor, b: Tensor, alpha: float) -> Tensor | None:
 
 # %% ../../../nbs/gpu/matmul/12_sgemm.ipynb #50fecb49
 def sgemm(
-    a: Any,  # shape (..., M, K) or (K,): an array, `Quantized` or `Tensor` with any strides
-    b: Any,  # shape (..., K, N) or (K,)
-    c: Any = None,  # anything that broadcasts to the result
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    a: Any,  # a tensor or [array] of `(..., M, K)` or `(K,)`, with any strides
+    b: Any,  # a tensor or [array] of `(..., K, N)` or `(K,)`, with any strides
+    c: Any = None,  # a number, tensor or [array] that broadcasts to the result; None adds nothing
+    alpha: float = 1.0,  # the number that multiplies the product
+    beta: float = 1.0,  # the number that multiplies `c`
 ) -> Tensor:
-    "`alpha * a @ b + beta * c` in float32."
+    """`alpha * a @ b + beta * c` in float32. Leading axes broadcast as in NumPy, and a packed matrix stays packed.
+
+    Raises `ValueError` if the shapes do not fit each other.
+
+    >>> gpu.sgemm([[1, 2]], [[3], [4]], c=100)
+    Tensor([[111.]], shape=(1, 1))
+    """
     alpha, beta = _factor("alpha", alpha), _factor("beta", beta)
     a, b, c = tensor(a), tensor(b), None if c is None else operand(c)
     shape, full = _result_shapes(a.shape, b.shape, () if c is None else c.shape)

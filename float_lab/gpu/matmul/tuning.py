@@ -89,11 +89,21 @@ def _usable(times: dict[Choice, float], w: PackedTensor) -> bool:
 
 
 def tune(
-    w: Any,  # a weight, as for `linear`
+    w: Any,  # a weight of `(N, K)`: a tensor or [array], packed in any [format] or not
     rows: int | Iterable[int] = (1, 4, 16, 64, 512),  # the numbers of rows of `x` to tune for
-    file: str | os.PathLike[str] | None = None,  # where to keep the results, and to look for earlier ones
+    # a JSON file that keeps the results for later runs, and is read first. With None they last until the process ends.
+    file: str | os.PathLike[str] | None = None,
 ) -> dict[int, dict[Choice, float]]:
-    "Make `linear` use this GPU's fastest kernel for weights like `w`. Returns each candidate's seconds, best first."
+    """Time the candidate kernels, and make `gpu.linear` use this GPU's fastest for weights like `w`.
+
+    For each number of rows, it returns each candidate's seconds, the fastest first.
+
+    Raises `ValueError` if `w` is no matrix or is empty, or if `file` exists and was not written by `tune`.
+
+    >>> times = gpu.tune(fl.quantize(np.ones((8, 32)), "q4_0"), rows=1)
+    >>> list(times)
+    [1]
+    """
     w, path = packed_weight(w), None if file is None else Path(file).expanduser()
     counts = [whole_number("rows", m) for m in (rows if isinstance(rows, Iterable) else [rows])]
     if min(*w.shape, *counts) < 1:

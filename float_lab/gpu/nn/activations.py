@@ -14,21 +14,40 @@ from ..tensors.tensor import Tensor
 
 # %% ../../../nbs/gpu/nn/02_activations.ipynb #31efcd1a
 def relu(x: Any) -> Tensor:
-    "`max(x, 0)`, where NaN stays NaN."
+    """`max(x, 0)`, where NaN stays NaN.
+
+    >>> gpu.relu([-1, 2])
+    Tensor([0., 2.], shape=(2,))
+    """
     return apply("relu(x)", {"x": x})
 
 
 def sigmoid(x: Any) -> Tensor:
-    "`1 / (1 + exp(-x))`."
+    """`1 / (1 + exp(-x))`.
+
+    >>> gpu.sigmoid([0, 100])
+    Tensor([0.5, 1. ], shape=(2,))
+    """
     return apply("sigmoid(x)", {"x": x})
 
 
 def silu(x: Any) -> Tensor:
-    "`x * sigmoid(x)`."
+    """`x * sigmoid(x)`.
+
+    >>> gpu.silu([0, 1])
+    Tensor([0. , 0.7311], shape=(2,))
+    """
     return apply("silu(x)", {"x": x})
 
 
-def gelu(x: Any, approximate: str = "none") -> Tensor:
-    'The Gaussian error linear unit, or with `approximate="tanh"` the approximation that some models were trained with.'
+def gelu(
+    x: Any,
+    approximate: str = "none",  # "none", or "tanh" for the approximation that GPT-2 and Gemma were trained with
+) -> Tensor:
+    """The Gaussian error linear unit: `x` times the share of a normal distribution that lies below `x`.
+
+    >>> gpu.gelu([0, 1])
+    Tensor([0. , 0.8413], shape=(2,))
+    """
     exact = choice("approximate", approximate, ("none", "tanh")) == "none"
     return apply("gelu(x)" if exact else "gelu_tanh(x)", {"x": x})

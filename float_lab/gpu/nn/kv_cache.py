@@ -51,9 +51,24 @@ def check_pair(k: Shape, v: Shape) -> None:
 
 # %% ../../../nbs/gpu/nn/07_kv_cache.ipynb #8073cfe9
 class KVCache:
-    "The keys and values of one attention layer so far. It grows as needed; `capacity` reserves room for that many."
+    """The keys and values of one attention layer so far. Pass it to `gpu.attention`, which adds to it.
 
-    def __init__(self, capacity: int = 0) -> None:
+    It grows as needed, also inside a replay, and `len(cache)` counts its tokens. The first tokens fix its other axes.
+
+    Raises `ValueError` if new keys or values have other axes than those that it holds, and `RuntimeError` if a function
+    that is being recorded asks for its length, copies from it or truncates it.
+
+    >>> cache = gpu.KVCache()
+    >>> for token in np.ones((3, 1, 8)):
+    ...     out = gpu.attention(token, token, token, cache=cache)
+    >>> len(cache)
+    3
+    """
+
+    def __init__(
+        self,
+        capacity: int = 0,  # tokens to make room for at first, which saves growing later
+    ) -> None:
         self._capacity, self._length = whole_number("capacity", capacity), 0
         self._held: Sequence[Tensor] = ()
 
@@ -100,7 +115,7 @@ class KVCache:
         self._length = int(length)
 
     def append(self, k: Any, v: Any) -> None:
-        "Add keys and values of shape `(..., heads, length, size)` without attending to them."
+        "Add keys `k` and values `v` of shape `(..., heads, length, size)` without attending to them."
         new = operand(k), operand(v)
         check_pair(new[0].shape, new[1].shape)
         views = [(t.shape, *t.place[1:]) for t in new]

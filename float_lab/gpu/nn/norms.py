@@ -27,24 +27,59 @@ _SOFTMAX = RowMap(_EXPONENTIALS, "exp_(x - s0) * nan_if(!is_true(s1), 1.0 / s1)"
 _LOG_SOFTMAX = RowMap(_EXPONENTIALS, "(x - s0) - nan_if(!is_true(s1), log_(s1))")
 
 
-def softmax(x: Any, axis: int = -1) -> Tensor:
-    "`exp(x)`, divided by its sum along `axis`."
+def softmax(
+    x: Any,
+    axis: int = -1,  # the axis along which the probabilities add up to 1
+) -> Tensor:
+    """`exp(x)`, divided by its sum along `axis`. Large values do not overflow, and minus infinity gives 0.
+
+    >>> gpu.softmax([1000, 1000, -np.inf])
+    Tensor([0.5, 0.5, 0. ], shape=(3,))
+    """
     return map_rows(_SOFTMAX, x := operand(x), normalize_axis_index(axis, x.ndim))
 
 
-def log_softmax(x: Any, axis: int = -1) -> Tensor:
-    "The logarithm of `softmax`, accurate even where that is too small for float32."
+def log_softmax(
+    x: Any,
+    axis: int = -1,  # the axis along which the probabilities add up to 1
+) -> Tensor:
+    """The logarithm of `softmax`, accurate even where that is too small for float32.
+
+    >>> gpu.log_softmax([1000, 0])
+    Tensor([ 0., -1000.], shape=(2,))
+    """
     return map_rows(_LOG_SOFTMAX, x := operand(x), normalize_axis_index(axis, x.ndim))
 
 # %% ../../../nbs/gpu/nn/01_norms.ipynb #a71044cf
 _LAYER = RowMap(MOMENTS, "(x - s0) * inverseSqrt(s2 / s1 + eps)")
 
 
-def rms_norm(x: Any, weight: Any = None, eps: float = 1e-5) -> Tensor:
-    "`x / sqrt(mean(x**2) + eps) * weight`, along the last axis."
+def rms_norm(
+    x: Any,
+    weight: Any = None,  # a vector as long as the last axis, to multiply by; None leaves that out
+    eps: float = 1e-5,
+) -> Tensor:
+    """`x / sqrt(mean(x**2) + eps) * weight`, along the last axis.
+
+    Raises `ValueError` if `weight` has another shape, or `eps` is negative.
+
+    >>> gpu.rms_norm([3, -3], weight=[1, 2], eps=0)
+    Tensor([ 1., -2.], shape=(2,))
+    """
     return normalize(RMS, operand(x), eps, weight)
 
 
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
-    "`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, along the last axis."
+def layer_norm(
+    x: Any,
+    weight: Any = None,  # a vector as long as the last axis, to multiply by; None leaves that out
+    bias: Any = None,  # a vector as long as the last axis, to add; None leaves that out
+    eps: float = 1e-5,
+) -> Tensor:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, along the last axis.
+
+    Raises `ValueError` if `weight` or `bias` has another shape, or `eps` is negative.
+
+    >>> gpu.layer_norm([1, 5], eps=0)
+    Tensor([-1., 1.], shape=(2,))
+    """
     return normalize(_LAYER, operand(x), eps, weight, bias)

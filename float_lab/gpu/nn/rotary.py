@@ -41,12 +41,20 @@ def _signs(target: Device) -> Buffer:
 
 # %% ../../../nbs/gpu/nn/03_rotary.ipynb #1e02e943
 def rope(
-    x: Any,  # `(..., length, size)`
-    cos: Any,  # of the angles, `(length, size / 2)` or anything that broadcasts to one for each pair
-    sin: Any,
+    x: Any,  # queries or keys: a tensor or [array] of `(..., length, size)`
+    cos: Any,  # the cosines of the angles: `(length, size / 2)`, or anything that broadcasts to one for each pair
+    sin: Any,  # the sines of the angles, in the shape of `cos`
     interleaved: bool = False,  # whether a pair is two neighbours, and not values half a head apart
 ) -> Tensor:
-    "Turn each pair of values along the last axis by its angle."
+    """The rotary embedding: turn each pair of values along the last axis by its angle.
+
+    With fewer angles than pairs, only the first values of the axis are turned.
+
+    Raises `ValueError` if `cos` and `sin` differ in shape, or have more angles than there are pairs.
+
+    >>> gpu.rope([[1, 2]], cos=[[0]], sin=[[1]])  # a quarter turn
+    Tensor([[-2., 1.]], shape=(1, 2))
+    """
     x, cos, sin = operand(x), operand(cos), operand(sin)
     if cos.shape != sin.shape or not (x.shape and cos.shape and 2 * cos.shape[-1] <= x.shape[-1]):
         raise ValueError(f"cos and sin need one value for each pair in x of {x.shape}, not {cos.shape} and {sin.shape}")

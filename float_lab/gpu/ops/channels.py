@@ -26,8 +26,21 @@ def _interleave(sources: list[Any]) -> Tensor:
     return texels
 
 # %% ../../../nbs/gpu/ops/04_channels.ipynb #bf66efcb
-def mixin(r: Any = None, g: Any = None, b: Any = None, a: Any = None) -> Tensor:
-    "Texels with these tensors as channels, and zeros for None. Each float32 `Tensor` moves into its channel."
+def mixin(
+    r: Any = None,  # a tensor or [array] for the red channel; None gives zeros
+    g: Any = None,  # a tensor or [array] for the green channel; None gives zeros
+    b: Any = None,  # a tensor or [array] for the blue channel; None gives zeros
+    a: Any = None,  # a tensor or [array] for the alpha channel; None gives zeros
+) -> Tensor:
+    """Interleave up to four tensors as the channels of *texels*, in a new tensor with a last axis of 4.
+
+    Each float32 `Tensor` moves into its channel, keeping its values, and lets go of its old memory.
+
+    Raises `ValueError` unless there is at least one tensor, and all have one shape.
+
+    >>> gpu.mixin([1], [2], a=[4])
+    Tensor([[1., 2., 0., 4.]], shape=(1, 4))
+    """
     texels = _interleave([r, g, b, a])
     for channel, source in enumerate((r, g, b, a)):
         if type(source) is Tensor:

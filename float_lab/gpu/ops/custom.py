@@ -151,7 +151,18 @@ def kernel(
     index: str = "i",  # a name for each axis of the output, such as "row, column"; each is an `i32`
     helpers: str = "",  # WGSL functions and constants that the body uses
 ) -> Callable[..., Tensor]:
-    "A function `f(shape, **operands)` that runs `body` for each element of a new tensor of that shape."
+    """A function `f(shape, **operands)` that runs `body` for each element of a new tensor of that shape.
+
+    In the body, a tensor `x` is a function, as in `x(row, column)`, which gives 0 outside the tensor and decodes a
+    packed one. `x_shape[0]` is its first length. A Python int is an `i32`, and a float an `f32`.
+
+    Raises `ValueError`, when the function is called, if the WGSL does not compile, `shape` does not fit `index`, or an
+    operand is too large for one kernel to see.
+
+    >>> steps = gpu.kernel("return x(i + 1) - x(i);")
+    >>> steps(2, x=[1, 4, 9])
+    Tensor([3., 5.], shape=(2,))
+    """
     names = tuple(index.replace(",", " ").split())
     _check_names(*names)
     has_loop = re.search(r"\b(for|while|loop)\b", body + helpers) is not None
@@ -180,7 +191,17 @@ def kernel(
     return call
 
 # %% ../../../nbs/gpu/ops/05_custom.ipynb #5c47685a
-def elementwise(expression: str, /, **operands: Any) -> Tensor:
-    "A WGSL expression for each element of the broadcast operands, in one pass. It sees each as an `f32`."
+def elementwise(
+    expression: str,  # WGSL that gives an `f32`, in terms of the operands' names
+    /,
+    **operands: Any,  # tensors, [array]s or numbers, each under the name that the expression uses
+) -> Tensor:
+    """A WGSL expression for each element of the broadcast operands, in one pass. It sees each as an `f32`.
+
+    Raises `ValueError` if the expression does not compile, or an operand is named `out` or `params`.
+
+    >>> gpu.elementwise("sqrt(a * a + b * b)", a=[3, 6], b=[4, 8])
+    Tensor([ 5., 10.], shape=(2,))
+    """
     _check_names(*operands)
     return apply(expression, operands)

@@ -134,7 +134,7 @@ def take(
     x: Any,
     indices: Any,
     /,
-    axis: int | None = None,  # the axis to pick along, as in `axis=0` for rows; only a vector may leave it as None
+    axis: int | None = None,  # the axis to pick along, such as 0 for rows; only a vector may leave it as None
 ) -> Tensor:
     """The entries of `x` at `indices` along `axis`. Of a packed table, only those entries are decoded.
 

@@ -75,11 +75,19 @@ def _windows(shape: Shape, sizes: Shape, strides: Shape, axes: Shape | None) -> 
 # %% ../../../nbs/gpu/ops/03_pooling.ipynb #bd52bccd
 def max_pool(
     x: Any,
-    size: Any,  # of a window: one integer, or one for each pooled axis
-    stride: Any = None,  # between windows; by default `size`
-    axes: Any = None,  # by default those of height and width in (..., height, width, channels), or both of a matrix
+    size: Any,  # the length of a window: one int, or one for each pooled axis
+    stride: Any = None,  # the step between windows: one int, or one for each pooled axis; None is `size`
+    # the axis or axes to pool. None takes height and width in `(..., height, width, channels)`, or both axes of a
+    # matrix.
+    axes: Any = None,
 ) -> Tensor:
-    "The maximum of each window that lies wholly inside `x`. A window with a NaN gives NaN."
+    """The maximum of each window that lies wholly inside `x`. A window with a NaN gives NaN.
+
+    Raises `ValueError` if a size or a stride is not positive, or the window is larger than `x`.
+
+    >>> gpu.max_pool([[1, 2, 5, 0], [4, 3, 6, 7]], 2)
+    Tensor([[4., 7.]], shape=(1, 2))
+    """
     t, sizes = operand(x), as_shape(size)
     windows = _windows(
         t.shape, sizes, sizes if stride is None else as_shape(stride), axes if axes is None else as_shape(axes)

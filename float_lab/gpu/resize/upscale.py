@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.arguments import as_shape, choice
+from ...core.arguments import as_shape, choice, flag
 from .resample import filter_axis, resample
 from .taps import INDEX_RULES, Taps, antialias_taps, in_stages, interpolation_taps, nearest_taps
 from ..runtime.device import device
@@ -82,6 +82,7 @@ def upscale(
     """
     x, shape = operand(x), as_shape(shape)
     mode, index_rule = choice("mode", mode, MODES), choice("index_rule", index_rule, INDEX_RULES)
+    align_corners, antialias = flag("align_corners", align_corners), flag("antialias", antialias)
     shape = (*x.shape[: max(x.ndim - len(shape), 0)], *shape)
     _check(x.shape, shape, mode, align_corners or antialias)
     if 0 in shape or 4 * math.prod(shape) > device().max_buffer:
@@ -90,7 +91,7 @@ def upscale(
     old, new = padding + x.shape, padding + shape
     # The tables of a very long axis are too large to keep.
     plan = _plan if math.prod(new[:-3]) + sum(new[-3:] + old[-2:]) < 1 << 18 else _plan.__wrapped__
-    fused, filters = plan(old, new, mode, index_rule, bool(align_corners), bool(antialias))
+    fused, filters = plan(old, new, mode, index_rule, align_corners, antialias)
     x = x if x.ndim == 4 else x.reshape(-1, *old[-3:])
     for axis, taps in filters:
         x = filter_axis(x, axis, taps)

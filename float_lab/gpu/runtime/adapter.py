@@ -30,7 +30,15 @@ def refuse_fork() -> None:
 
 # %% ../../../nbs/gpu/runtime/01_adapter.ipynb #ad748530
 class NoAdapterError(RuntimeError):
-    "There is no WebGPU adapter to run on."
+    """There is no WebGPU adapter to run on, or none whose name contains `fl.settings.adapter`.
+
+    >>> try:
+    ...     y = gpu.exp([0]).numpy()
+    ... except gpu.NoAdapterError:
+    ...     y = np.exp([0.0])
+    >>> y.tolist()
+    [1.0]
+    """
 
 
 def adapter_name(adapter: wgpu.GPUAdapter) -> str:

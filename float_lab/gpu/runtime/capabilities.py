@@ -96,7 +96,16 @@ class AdapterReport:
 
 # %% ../../../nbs/gpu/runtime/09_capabilities.ipynb #638dc9df
 def list_adapters() -> list[AdapterReport]:
-    "Try every WebGPU adapter of this machine, the fastest first."
+    """Try every WebGPU adapter of this machine, the fastest first. `float-lab devices` prints the same.
+
+    Each report has the adapter's `name`, `kind`, `driver`, `limits` and `features`, whether it is the `chosen` one,
+    which `conversions` it does exactly, and the `error` if it could not be tried.
+
+    Raises `NoAdapterError` if none is usable.
+
+    >>> [report.name for report in gpu.list_adapters() if report.chosen]
+    ['... via ...']
+    """
     chosen = adapter_name(choose_adapter())
     reports: list[AdapterReport] = []
     for adapter in ranked_adapters():

@@ -219,7 +219,16 @@ if hasattr(os, "register_at_fork"):
 
 # %% ../../../nbs/gpu/runtime/05_device.ipynb #5a306aed
 def device() -> Device:
-    "The device that every op runs on."
+    """The device that every op runs on, which is opened at first use. It has a `name`, `limits` and `features`.
+
+    It is on the fastest adapter whose name contains `fl.settings.adapter`. Its `wgpu` is the `wgpu.GPUDevice`, and
+    `is_software` says whether a CPU stands in for the GPU.
+
+    Raises `NoAdapterError` if there is no such adapter, and `RuntimeError` in a process forked after the GPU was used.
+
+    >>> gpu.device()
+    <Device: ...>
+    """
     if found := _pinned.get() or _current:
         return found
     with _choosing:
@@ -238,8 +247,18 @@ def pinned(target: Device) -> Iterator[None]:
         _pinned.reset(token)
 
 # %% ../../../nbs/gpu/runtime/05_device.ipynb #528b942b
-def use_device(new: wgpu.GPUDevice | Device) -> AbstractContextManager:
-    "Run all ops on a wgpu device of yours: from now on or, in a `with` statement, until it ends."
+def use_device(
+    new: wgpu.GPUDevice | Device,  # a `wgpu.GPUDevice`, or a device that `gpu.device()` gave earlier
+) -> AbstractContextManager:
+    """Run all ops on a wgpu device of yours: from now on or, in a `with` statement, until it ends.
+
+    Raises `TypeError` for anything else. An op on a tensor of another device raises `ValueError`.
+
+    >>> mine = gpu.device().wgpu.adapter.request_device_sync()
+    >>> with gpu.use_device(mine):
+    ...     gpu.ones(2).device.wgpu is mine
+    True
+    """
     global _current
     if not isinstance(new, wgpu.GPUDevice | Device):
         raise TypeError(f"expected a wgpu.GPUDevice, got {type(new).__name__}")
@@ -253,16 +272,30 @@ def use_device(new: wgpu.GPUDevice | Device) -> AbstractContextManager:
 
 # %% ../../../nbs/gpu/runtime/05_device.ipynb #20136abf
 def synchronize() -> None:
-    "Wait until the GPU has finished every op so far. Only timing needs this: `Tensor.numpy` waits by itself."
+    """Wait until the GPU has finished every op so far. Only timing needs this: `Tensor.numpy` waits by itself.
+
+    >>> t = gpu.exp(gpu.ones(1000))  # queued
+    >>> gpu.synchronize()  # done
+    """
     device().sync()
 
 
 def memory() -> Memory:
-    "Bytes of GPU memory in use by tensors, cached for reuse, and in use at the peak."
+    """Bytes of GPU memory in use by tensors, cached for reuse, and in use at the peak.
+
+    >>> t = gpu.zeros(1000)
+    >>> gpu.memory()
+    Memory(in_use=..., cached=..., peak=...)
+    """
     with (current := device()).lock:
         return current.pool.memory()
 
 
 def empty_cache() -> None:
-    "Give the GPU memory that no tensor uses back to the driver."
+    """Give the GPU memory that no tensor uses back to the driver.
+
+    >>> gpu.empty_cache()
+    >>> gpu.memory().cached
+    0
+    """
     device().release_idle()

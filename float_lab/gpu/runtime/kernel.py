@@ -70,16 +70,30 @@ _ORIGIN = bytes(16)
 
 
 class Kernel:
-    "WGSL with an entry point `main`, and the arrays and parameters that it uses."
+    """A whole WGSL compute shader, with the arrays and parameters that it uses. `gpu.kernel` is the simpler way.
+
+    Call it as `kernel(groups, bindings, params)`: the workgroups along up to three axes, the `buffer` of each array
+    that it reads and then of each that it writes, and the values of its parameters in order. To run on more than 65,535
+    workgroups an axis, the shader must add `params.first_group` to its `workgroup_id`.
+
+    Raises `ValueError`, at the first call, if the shader does not compile, and at any call whose arrays or parameters
+    do not fit it.
+
+    >>> main = "@compute @workgroup_size(1) fn main() { out[0] = 2.0 * params.n; }"
+    >>> double, out = gpu.Kernel(main, writes={"out": "f32"}, params={"n": "f32"}), gpu.Tensor.empty((1,))
+    >>> double(1, [out.buffer], [21])
+    >>> out.item()
+    42.0
+    """
 
     def __init__(
         self,
-        source: str,
-        reads: Mapping[str, str] | None = None,  # name and element type of each array that it only reads
-        writes: Mapping[str, str] | None = None,  # the same for those that it writes
-        params: Mapping[str, str] | None = None,  # name and type of each field of `params`
-        checks: bool = True,  # False drops wgpu's bounds checks and loop counters
-        name: str = "kernel",
+        source: str,  # WGSL with an entry point `main`; the arrays and `params` are declared for it
+        reads: Mapping[str, str] | None = None,  # the arrays that it only reads, such as `{"x": "f32"}`; None has none
+        writes: Mapping[str, str] | None = None,  # the arrays that it writes, such as `{"out": "vec4<f32>"}`
+        params: Mapping[str, str] | None = None,  # each field of `params`: u32, i32, f32, or a vec2 or vec4 of one
+        checks: bool = True,  # False drops wgpu's bounds checks and loop counters, so a wrong index is unsafe
+        name: str = "kernel",  # what error messages call it
     ) -> None:
         reads, writes, params = reads or {}, writes or {}, params or {}
         # Declarations go last, so that an error's line number is the one in `source`.
@@ -117,7 +131,7 @@ class Kernel:
             self.dispatch(target, counts, bindings, struct.pack("<3I4x", *first) + packed)
 
     def dispatch(self, target: Device, grid: tuple[int, int, int], bindings: Sequence[Binding], params: bytes) -> None:
-        "Queue one dispatch, with its parameters packed."
+        "Queue one dispatch of a `grid` of workgroups on the device `target`, with `bindings` and packed `params`."
         with target.lock:
             pipeline, group, borrowed = self.bind(target, bindings)
             if target.recorder is not None:
@@ -127,7 +141,7 @@ class Kernel:
                 target.flush()
 
     def bind(self, target: Device, bindings: Sequence[Binding]) -> tuple[Any, Any, bool]:
-        "The pipeline, the bind group, and whether a buffer is the user's. The caller holds the lock."
+        "The pipeline, the group of `bindings`, and whether one is the user's. The caller holds the lock of `target`."
         pipeline = target.pipelines.get(self._key) or self._compile(target)
         key = (self.reads, self.writes, *[binding.key for binding in bindings])
         if (group := target.bind_groups.get(key)) is not None:

@@ -68,8 +68,20 @@ def _on_the_gpu(calls: Call) -> float:
         return time.perf_counter() - start
 
 # %% ../../../nbs/gpu/runtime/08_timing.ipynb #becca539
-def gpu_seconds(call: Call, inputs: Inputs = ((),), repeats: int = 5) -> float:
-    "The GPU's own time for `call(*args)`. A call that submits work itself, as a transfer does, is timed whole."
+def gpu_seconds(
+    call: Call,  # a function that queues GPU work
+    # a tuple of arguments for each call, taken in turn; several large ones keep the GPU's cache from flattering the
+    # result. By default the call has no arguments.
+    inputs: Inputs = ((),),
+    repeats: int = 5,  # how many measurements to take the median of
+) -> float:
+    """The GPU's own seconds for one call, without the Python around it.
+
+    The call runs many times. One that submits work itself, as a transfer does, is timed whole by the wall clock.
+
+    >>> gpu.gpu_seconds(gpu.exp, [(gpu.ones(1000),)], repeats=1) > 0
+    True
+    """
     return chain_median(_on_the_gpu, call, inputs, repeats)
 
 

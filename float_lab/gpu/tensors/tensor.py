@@ -7,13 +7,12 @@ __all__ = ['Tensor', 'PackedTensor', 'stored_strides', 'tensor', 'standing_for',
 
 # %% ../../../nbs/gpu/tensors/03_tensor.ipynb #96c3be54
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from .meanings import DTYPES, meaning_of_dtype
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ... import gpu
@@ -22,7 +21,8 @@ from ...core.arrays import real_array
 from ..runtime.device import Device, device
 from ..runtime.pool import Binding, Buffer
 from ..runtime.transfer import SMALL, download, upload
-from .operators import Operators, ops
+from .meanings import DTYPES, meaning_of_dtype
+from .operators import Methods, Operators, ops
 from .strides import Shape, broadcast, dense_strides, indexed, is_dense, reach, reshaped
 from ...schemes.layout import Layout
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from float_lab.quant.quantized import Quantized
 
 # %% ../../../nbs/gpu/tensors/03_tensor.ipynb #037bd7ef
-class Tensor(Operators):
+class Tensor(Operators, Methods):
     """An immutable, strided view of float32 values on the GPU. `gpu.tensor` makes one, and every op returns one.
 
     Operators broadcast as in NumPy, and an index of integers, slices, None and `...` gives a view. `t += 1` makes
@@ -62,7 +62,7 @@ class Tensor(Operators):
 
     @staticmethod
     def empty(shape: Shape) -> "Tensor":
-        "A dense tensor of arbitrary values, for a kernel to fill."
+        "A dense tensor of this `shape` and of arbitrary values, for a kernel to fill."
         shape = shape if type(shape) is tuple else as_shape(shape)
         return Tensor(device().allocate(4 * reach(shape, dense_strides(shape))[1]), shape)
 
@@ -114,7 +114,7 @@ class Tensor(Operators):
         return self.T if self.ndim == 2 else self.permute(*range(self.ndim - 2), -1, -2)
 
     def permute(self, *axes: Any) -> "Tensor":
-        "The view with the axes in this order."
+        "The view whose axis `i` is axis `axes[i]` of this one."
         order = normalize_axis_tuple(axes[0] if len(axes) == 1 else axes, self.ndim)
         if len(order) != self.ndim:
             raise ValueError(f"a tensor of shape {self.shape} needs an order of {self.ndim} axes, got {order}")
@@ -122,11 +122,11 @@ class Tensor(Operators):
         return Tensor(buffer, tuple(self.shape[a] for a in order), tuple(strides[a] for a in order), offset)
 
     def transpose(self, *axes: Any) -> "Tensor":
-        "As in NumPy: `permute`, or `T` if no axes are given."
+        "As in NumPy: `permute`, or `T` if no `axes` are given."
         return self.permute(*axes) if axes else self.T
 
     def reshape(self, *shape: Any) -> "Tensor":
-        "The same values in another shape, where one length may be -1. It copies only if no view can do it."
+        "The same values in another `shape`, where one length may be -1. It copies only if no view can do it."
         buffer, strides, offset = self.place
         new, steps = reshaped(self.shape, strides, as_shape(shape[0] if len(shape) == 1 else shape))
         return Tensor(self.copy().buffer, new) if steps is None else Tensor(buffer, new, steps, offset)
@@ -152,31 +152,6 @@ class Tensor(Operators):
         view = operand(self)
         _, strides, offset = view._place
         return view if offset % 4 == 0 and is_dense(view._shape, strides) else view.copy()
-
-    def numpy(self) -> np.ndarray:
-        "Wait for the values and return them as a new array of `dtype`."
-        return ops("tensors.reading").read(self)
-
-    def fetch(self) -> Callable[[], np.ndarray]:
-        "Start downloading, and return a function that gives what `numpy` would. Later ops keep the GPU busy meanwhile."
-        return ops("tensors.reading").fetch(self)
-
-    def unpack(self, channel: int | str = 0) -> "Tensor":
-        "The same values in one channel (0 to 3, or a letter of RGBA) of new texels, with zeros in the others."
-        return ops("ops.channels").unpack(self, channel)
-
-    def pack(self) -> "Tensor":
-        "The same values, dense again."
-        return self.dense() if self.channel is None else self.copy()
-
-    @property
-    def channel(self) -> int | None:
-        "The channel that `unpack` or `gpu.mixin` has put this tensor in, if any."
-        return ops("ops.channels").channel_of(self)
-
-    def rgba(self) -> "Tensor":
-        "The whole texels of a tensor in a channel: a view with a last axis of 4."
-        return ops("ops.channels").rgba(self)
 
     def free(self) -> None:
         "Let go of the memory now. Other views of it stay valid, and any use of this one raises."
@@ -216,12 +191,6 @@ class Tensor(Operators):
     def __reduce__(self) -> tuple:
         return tensor, (self.numpy(),)
 
-    def __repr__(self) -> str:
-        return ops("tensors.describe").tensor_text(self)
-
-    def _repr_html_(self) -> str:
-        return ops("tensors.describe").tensor_html(self)
-
 # %% ../../../nbs/gpu/tensors/03_tensor.ipynb #55ac005f
 class _Coded(Tensor):
     "A tensor whose memory holds codes. It describes the float32 view that decoding would give, and decodes nothing."
@@ -252,11 +221,21 @@ class _Coded(Tensor):
 
 # %% ../../../nbs/gpu/tensors/03_tensor.ipynb #94cca233
 class PackedTensor(_Coded):
-    "A tensor in a low-precision format or scheme, packed as a `Quantized` is."
+    """A tensor in a low-precision format or scheme, as `gpu.tensor`, `gpu.quantize` and `gpu.load` give.
+
+    `gpu.linear`, `@`, `gpu.take` and `gpu.kernel` read it packed. Other ops decode it into a temporary tensor.
+
+    >>> gpu.tensor(fl.quantize(np.ones((2, 32)), "q4_0"))
+    Tensor(shape=(2, 32), format=q4_0, bytes=36)
+    """
 
     __slots__ = ("layout",)
 
-    def __init__(self, layout: Layout, parts: Mapping[str, Buffer]) -> None:
+    def __init__(
+        self,
+        layout: Layout,  # the shape and the format, as the `layout` of a `Quantized` has them
+        parts: Mapping[str, Buffer],  # the buffer of each part, such as the codes and the scales
+    ) -> None:
         self.layout, self._shape, self._place = layout, layout.shape, dict(parts)
 
     format = property(lambda self: self.layout.format, doc="The `Format` or `Scheme`.")
@@ -318,8 +297,16 @@ class _TransposedWeight(_Coded):
         return operand(self.T).T.place
 
 # %% ../../../nbs/gpu/tensors/03_tensor.ipynb #c2df6a1a
-def tensor(x: Any) -> Tensor:
-    "Put an array, list or torch tensor on the GPU as float32. A `Quantized`, or one in an open file, stays packed."
+def tensor(
+    x: Any,  # an [array], which is copied, or a `Tensor`, which is returned as it is; booleans stay booleans
+) -> Tensor:
+    """Put values on the GPU as float32. A `Quantized`, or one in an open file, stays packed.
+
+    Raises `fl.QuantizeError` if a value overflows float32.
+
+    >>> gpu.tensor([1, 2, 3])
+    Tensor([1., 2., 3.], shape=(3,))
+    """
     if isinstance(x, Tensor):
         return x
     if isinstance(getattr(x, "layout", None), Layout) and hasattr(x, "parts"):

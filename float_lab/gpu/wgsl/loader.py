@@ -45,10 +45,19 @@ def word_type(run_bits: int) -> tuple[int, str]:
 # %% ../../../nbs/gpu/wgsl/04_loader.ipynb #48571f06
 @dataclass(frozen=True)
 class Loader:
-    "WGSL that reads a packed tensor. Declare `bindings` as read-only arrays and put `source` before your own."
+    """WGSL that reads a packed tensor. Declare `bindings` as read-only arrays and put `source` before your own.
+
+    For a loader named `w`, `w_value(i, b)` is the value of element `i`, which lies in block `b`. The notebook lists the
+    faster functions, which read whole runs.
+
+    Raises `ValueError` if `name` is no WGSL identifier, or `run` no positive multiple of 4.
+
+    >>> list(gpu.Loader("w", "q4_0").bindings)
+    ['w_codes', 'w_scales']
+    """
 
     name: str  # the prefix of every binding and function
-    format: Any  # a format, a scheme or its name
+    format: Any  # the [format] or scheme of the tensor
     run: int = 4  # elements that a thread takes at once: a multiple of 4, within one block
     exact: bool = False  # whether values have the CPU's very bits; then a shader takes one such loader at most
     native_half: bool = field(default_factory=lambda: half_is_exact(device()))  # whether to decode by way of fp16
