@@ -75,7 +75,8 @@ follow_external
   that you trust, since it can name any file that you may read.
 
 progress
-: show a progress bar, in a terminal or a notebook
+: whether to show a progress bar, in a terminal or a notebook. By default only a notebook gets one, for a job that
+  takes over half a second.
 
 compress
 : for HDF5 and netCDF: `"gzip"`, `"szip"`, `"zstd"` (with the extra `plugins`) or `"none"`. By default nothing is

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import struct
 import subprocess
 import sys
 import time
@@ -96,9 +98,84 @@ def test_the_one_value_that_overflows_is_seen():
     assert "inf dB" in turn(explorer, format="fp16") and "-inf" not in explorer.report.value
 
 
-def test_a_scheme_is_refused_with_a_way_out():
-    with pytest.raises(ValueError, match="plot_blocks"):
-        fl.explore(1.0, "mxfp4")
+def shown_value(explorer):
+    return float(re.search(r"(?:becomes|is) (\S+)</b>", explorer.report.value)[1])
+
+
+def shown_bits(explorer):
+    return "".join(button.description for button in explorer.bits.widget.children)
+
+
+def test_clicks_walk_through_the_codes_of_float16():
+    explorer, code = fl.explore(1.0, "fp16"), 0x3C00
+    for bit in 15, 14, 0, 9, 12:  # -1, -inf, two NaNs that differ, and a number again
+        explorer.bits.widget.children[15 - bit].click()
+        code ^= 1 << bit
+        assert shown_bits(explorer) == f"{code:016b}" and explorer.controls["code"].value == f"0x{code:X}"
+        found = [shown_value(explorer), float(explorer.controls["number"].value), float(eval(explorer.line))]
+        np.testing.assert_array_equal(found, struct.unpack("<e", code.to_bytes(2, "little"))[0])
+
+
+def test_a_typed_code_is_read_or_refused():
+    explorer = fl.explore()
+    assert "0x7E is 448.0" in turn(explorer, code="0 1111 110") and explorer.controls["code"].value == "0 1111 110"
+    assert "not a code of 8 bits" in turn(explorer, code="256") and not explorer.line
+    assert "448.0 becomes 448.0" in turn(explorer, format="bf16") and explorer.controls["code"].value == "0x43E0"
+
+
+QUICK = ("nvfp4", "q4_k", "e4m3fn")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(f.name, marks=[pytest.mark.slow] * (f.name not in QUICK)) for f in fl.list_formats()]
+)
+def test_the_line_of_code_gives_what_is_shown(name):
+    explorer = fl.explore(0.3, name)
+    assert explorer.format == fl.get_format(name) and eval(explorer.line) == shown_value(explorer)
+    before = int(shown_bits(explorer), 2)
+    explorer.bits.buttons[0].click()
+    assert int(shown_bits(explorer), 2) == before ^ 1 and eval(explorer.line) == shown_value(explorer)
+
+
+def test_a_scheme_is_picked_and_left():
+    explorer = fl.explore(0.3)
+    assert "0.3 becomes 0.25" in turn(explorer, format="mxfp4")
+    assert "0.3 becomes 0.5" in turn(explorer, block_max="6")  # the scale is 1, and the elements 0, 0.5, 1...
+    turn(explorer, format="q4_0")
+    assert explorer.line == 'fl.quantize([0.3, 6.0, -6.0], "q4_0")[0]'  # with its own default rounding
+    assert "0.3 becomes 0.3125" in turn(explorer, format="custom") and "rounding" not in explorer.line
+
+
+def test_a_tensor_in_a_scheme_of_ones_own():
+    x, mine = np.random.default_rng(0).normal(size=(8, 64)), fl.Scheme("e3m2", "bf16", 16, name="mine")
+    explorer = fl.explore(x, mine)
+    report = turn(explorer, rounding="stochastic")
+    error = eval(explorer.line).dequantize() - x
+    assert f"{np.abs(error).max():.3g}" in report and explorer.controls["format"].value == "mine"
+
+
+def test_a_typed_bias_or_width_is_taken_or_refused_but_never_clamped():
+    explorer = fl.explore(1e-80)
+    turn(explorer, bias=270)
+    assert explorer.format.bias == explorer.sliders["bias"].value == 270 and shown_value(explorer) > 0
+    assert "float64 holds only" in turn(explorer, bias=5000)
+    assert "at most 32 bits" in turn(explorer, bias=7, exponent_bits=10**12)
+    turn(explorer, exponent_bits=4)
+    explorer.sliders["exponent_bits"].value = 5
+    assert explorer.format == fl.Format(5, 3, 15, "fn")
+
+
+@pytest.mark.parametrize("fmt", ["e4m3fn", "nvfp4"])
+def test_an_array_of_zeros(fmt):
+    explorer = fl.explore(np.zeros((4, 16)), fmt)
+    assert "64 values" in explorer.report.value and explorer.picture.layout.visibility == "visible"
+
+
+CELLS = [
+    "import float_lab as fl\nfl.explore(0.3)",
+    # A search takes seconds on any machine, and the bar appears after half of one.
+    'import numpy as np\nfl.convert({f"w{i}": np.random.randn(1024, 4096) for i in range(8)}, "out.h5", "q4_k")',
+]
 
 
 @pytest.fixture
@@ -107,8 +184,8 @@ def lab_url(tmp_path):
     cell = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None, "id": "a"}
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     notebook = {"nbformat": 4, "nbformat_minor": 5, "metadata": kernel}
-    source = "import float_lab as fl\nfl.explore(0.3)"
-    (tmp_path / "try.ipynb").write_text(json.dumps(notebook | {"cells": [cell | {"source": source}]}))
+    cells = [cell | {"source": source, "id": f"cell{i}"} for i, source in enumerate(CELLS)]
+    (tmp_path / "try.ipynb").write_text(json.dumps(notebook | {"cells": cells}))
     folders = ("JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR", "JUPYTERLAB_SETTINGS_DIR")
     offline = ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
     server = subprocess.Popen(
@@ -134,23 +211,50 @@ def test_in_jupyterlab(lab_url, tmp_path):
     expect.set_options(timeout=90_000)
     with driver.sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page = browser.new_page(viewport={"width": 1400, "height": 1000}, permissions=["clipboard-read"])
+
+        def control(label):
+            return page.get_by_label(label, exact=True)
+
+        def shows(text):
+            expect(page.get_by_text(text)).to_be_visible()
+
         page.goto(lab_url)
-        expect(page.get_by_text("| Idle")).to_be_visible()
+        shows("| Idle")
         page.locator(".jp-Cell .cm-content").first.click()
         page.keyboard.press("Shift+Enter")
-        expect(page.get_by_text("0.3 becomes 0.3125")).to_be_visible()
+        shows("0.3 becomes 0.3125")
         first_picture = page.locator("img.widget-image").get_attribute("src")
 
-        page.locator(".widget-slider", has_text="mantissa bits").get_by_role("slider").press("ArrowRight")
-        expect(page.get_by_text("0.3 becomes 0.296875")).to_be_visible()
+        page.locator(".widget-hbox", has_text="mantissa bits").get_by_role("slider").press("ArrowRight")
+        shows("0.3 becomes 0.296875")
         expect(page.locator("img.widget-image")).not_to_have_attribute("src", first_picture)
 
-        page.locator(".widget-dropdown", has_text="custom").locator("select").select_option("bf16")
-        page.locator(".widget-text input").fill("257")
-        expect(page.get_by_text("257.0 becomes 256.0")).to_be_visible()
+        control("format").select_option("bf16")
+        control("number").fill("257")
+        shows("257.0 becomes 256.0")
+        page.get_by_title("bit 15, sign").click()
+        shows("code 0xC380 is -256.0")
+        control("code").fill("0x3F81")
+        expect(control("number")).to_have_value("1.0078125")
+        shows("fl.decode(0x3F81")
+        page.get_by_role("button", name="Copy", exact=True).click()
+        assert page.evaluate("navigator.clipboard.readText()") == 'fl.decode(0x3F81, "bf16")'
+        page.screenshot(path=tmp_path / "format.png")
 
-        bias = page.locator(".widget-slider", has_text="bias")
-        bias.get_by_role("slider").drag_to(bias.locator(".widget-readout"))
-        expect(page.get_by_text("257.0 becomes inf")).to_be_visible()
-        page.screenshot(path=tmp_path / "explorer.png")
+        control("bias").fill("600")
+        control("bias").press("Enter")
+        shows("1.0078125 becomes inf")
+        expect(control("bias")).to_have_value("600")
+
+        control("format").select_option("mxfp4")
+        shows("1.0078125 becomes 1.0")
+        expect(control("bias")).to_be_hidden()
+        page.screenshot(path=tmp_path / "scheme.png")
+
+        page.locator(".jp-Cell .cm-content").nth(1).click()
+        page.keyboard.press("Shift+Enter")
+        expect(page.locator(".jp-OutputArea progress")).to_be_attached()
+        page.screenshot(path=tmp_path / "progress.png")
+        expect(page.get_by_text("to q4_k")).to_be_attached()
+        expect(page.locator(".jp-OutputArea progress")).to_have_count(0)

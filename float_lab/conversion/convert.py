@@ -247,7 +247,7 @@ def convert(
     rechunk: bool = False,  # HDF5: give converted tensors large chunks of whole rows, not those of the source
     overwrite: bool = False,  # replace an existing file
     follow_external: bool = False,  # let an HDF5 source's links and storage lead to other files
-    progress: bool = False,  # show a progress bar
+    progress: bool | None = None,
     **options: Any,  # for `save`: compress, gzip, shuffle, checksum, nbit, shard_size
 ) -> Conversion:
     "Write `source` to `target` with its float tensors in `format`, or within a bound. All else is kept."

@@ -100,7 +100,6 @@ class Entry(NamedTuple):
 @cache  # which also keeps the docstring as it was before `attach` added to it
 def entry_of(thing: Any, package: str) -> Entry:
     "What the source says about a function, class, property or object, with the terms of `package`."
-    thing = getattr(thing, "fget", getattr(thing, "func", thing))
     text, *example = re.split(r"^(?=>>> )", inspect.cleandoc(thing.__doc__ or ""), maxsplit=1, flags=re.M)
     arguments, returns, fields, members = [], "", dict[str, Argument](), dict[str, Any]()
     if inspect.isclass(thing):

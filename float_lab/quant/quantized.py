@@ -60,7 +60,9 @@ class Quantized:
         cls,
         fmt: Any,
         shape: Any,  # the shape of the values
-        codes: Any,  # the elements, as an array of their codes, of their values as floats, or of packed bytes
+        # The elements: their values as floats, their codes as integers, or packed bytes. For an `Integer` element, an
+        # array of a signed type holds the integers themselves.
+        codes: Any,
         scales: Any = None,  # for each block, in the order of the property `scales`: numbers, or codes as uint8
         offsets: Any = None,  # each block's zero point or minimum, if the scheme has them
         tensor_scale: Any = None,  # the number that multiplies all scales, if the scheme has one
