@@ -80,7 +80,7 @@ def number(x: float) -> str:
 
 def duration(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("µs", 1e6)
-    return f"{number(seconds * scale)} {unit}"
+    return f"{number(seconds * scale)}\N{NO-BREAK SPACE}{unit}"
 
 
 def verdict(slowness: float) -> str:
@@ -104,18 +104,19 @@ def times_table(title: str, columns: dict[str, str]) -> None:
         [row.case, *(duration(row.times[name]) if name in row.times else "" for name in columns.values())]
         for row in group.rows
     ]
-    table(["", *columns], lines, f"{title}. {group.hardware}; {group.facts['clock']}.")
+    table(["", *columns], lines, f"{title} ({group.hardware}; {group.facts['clock']})")
 
 
 def headlines(*picks: tuple[str, str]) -> None:
     """A table of rows, each given by its group's title and the start of its case, with all their peers."""
     lines = ["| work | float_lab | beside |", "|---|---|---|"]
-    picked = [(GROUPS[title], start) for title, start in picks if title in GROUPS]
-    for group, row in ((group, row) for group, start in picked for row in group.rows if row.case.startswith(start)):
+    groups = [(GROUPS[title], start) for title, start in picks if title in GROUPS]
+    picked = [(group, row) for group, start in groups for row in group.rows if row.case.startswith(start)]
+    for group, row in picked:
         peers = (f"{name}: {duration(time)} (we are {verdict(row.ours / time)})" for name, time in row.peers.items())
         clock = "" if group.facts["clock"] == "wall clock" else f" ({group.facts['clock']})"
         work = f"[{group.title}]({group.page}): {row.case}{clock}"
-        lines.append(f"| {work} | {duration(row.ours).replace(' ', '&nbsp;')} | {'<br>'.join(peers)} |")
+        lines.append(f"| {work} | {duration(row.ours)} | {'<br>'.join(peers)} |")
     say("\n".join(lines))
 
 

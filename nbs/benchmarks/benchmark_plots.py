@@ -9,7 +9,7 @@ from IPython.display import Image, display
 from matplotlib.figure import Figure
 
 USUAL, LOSS, PEER = "#A9D8F4", "#F7A072", "#DDDDDD"
-WIDTH, LINE, DPI = 4.4, 0.215, 200  # inches, but for the last
+WIDTH, LINE, DPI = 4.4, 0.215, 125  # inches, but for the last
 
 
 class Line(NamedTuple):
@@ -71,4 +71,4 @@ def plot(title: str) -> None:
     raw, png = io.BytesIO(), io.BytesIO()
     figure.savefig(raw, dpi=DPI)
     PIL.Image.open(raw).convert("RGB").quantize(32, PIL.Image.Quantize.MAXCOVERAGE).save(png, "png", optimize=True)
-    display(Image(png.getvalue(), width=480))
+    display(Image(png.getvalue()))
