@@ -1,9 +1,9 @@
-# `make docs` copies this file and the prepared notebooks to _proc/pages/, so paths are relative to nbs/.
+# `make docs` writes each page to _proc/pages/ as Markdown, beside a copy of this file. nbs/_site/pages.py names them.
 project:
   type: website
 
-execute:
-  enabled: false
+# nbs/_site/search_index.py writes the index.
+search: false
 
 format:
   html:
@@ -14,7 +14,7 @@ format:
     # MathML needs no script from the network.
     html-math-method: mathml
     html-table-processing: none
-    notebook-links: false
+    include-after-body: search.html
     grid:
       sidebar-width: 260px
       body-width: 920px
@@ -26,65 +26,114 @@ website:
   search:
     location: navbar
     type: overlay
+    show-item-context: root
+    limit: 30
   navbar:
+    pinned: true
     left:
-      - { text: Guides, href: guides/00_tutorial.ipynb }
-      - { text: Formats, href: formats/index.ipynb }
-      - { text: CPU, href: quant/00_index.ipynb }
-      - { text: Files, href: files/00_index.ipynb }
-      - { text: GPU, href: gpu/00_index.ipynb }
-      - { text: Tools, href: tools/00_index.ipynb }
-      - { text: Benchmarks, href: benchmarks/00_benchmarks.ipynb }
+      - { text: Guides, href: guides/00_tutorial.md }
+      - { text: Formats, href: formats/index.md }
       - { text: API, href: reference/float_lab.md }
-  # One sidebar for each tab. Quarto's time for a page grows with the length of its sidebar.
+      - { text: Benchmarks, href: benchmarks/00_benchmarks.md }
+      - { text: Internals, href: contributing.md }
+  # One sidebar for each tab.
   sidebar:
     - title: Guides
       style: docked
-      contents: [{ text: Home, href: index.ipynb }, { auto: guides/*.ipynb }]
+      contents:
+        - { text: Home, href: index.md }
+        - guides/00_tutorial.md
+        - section: Shrink a data set
+          contents:
+            - guides/09_fields.md
+            - guides/04_hdf5.md
+        - section: Quantise a model
+          contents:
+            - guides/07_model.md
+            - guides/03_convert.md
+        - section: Explore a format
+          contents:
+            - guides/01_choosing.md
+            - guides/02_designing.md
+        - section: Compute on the GPU
+          contents:
+            - guides/10_decoder.md
+            - guides/06_own_kernel.md
+            - guides/08_fast_sgemm.md
+        - section: Look up
+          contents:
+            - guides/limits.md
+            - guides/glossary.md
+            - guides/05_file_layout.md
+            - changelog.md
     - title: Formats
       contents:
-        - { section: Unscaled formats, contents: formats/*.ipynb }
-        - { section: Scaled schemes, contents: schemes/*.ipynb }
-    - title: CPU
-      contents:
-        - { section: Quantising, contents: quant/*.ipynb }
-        - { section: Compiled loops, contents: cpu/*.ipynb }
-        - { section: Core, contents: core/*.ipynb }
-    - title: Files
-      contents:
-        - { section: Any file, contents: files/*.ipynb }
-        - { section: Types of file, contents: files/types/*.ipynb }
-        - { section: GGUF models, contents: files/gguf/*.ipynb }
-        - { section: ONNX models, contents: files/onnx/*.ipynb }
-        - { section: Quantised checkpoints, contents: checkpoints/*.ipynb }
-        - { section: Families of checkpoints, contents: checkpoints/families/*.ipynb }
-        - { section: Fields within a bound, contents: fields/*.ipynb }
-        - { section: Conversion, contents: conversion/*.ipynb }
-        - { section: Differences, contents: differences/*.ipynb }
-        - { section: Shared by all types, contents: storage/*.ipynb }
-        - hdf5/00_index.ipynb
-        - { section: HDF5 datatypes, contents: hdf5/datatypes/*.ipynb }
-        - { section: HDF5 bytes and filters, contents: hdf5/raw/*.ipynb }
-        - { section: Reading HDF5, contents: hdf5/read/*.ipynb }
-        - { section: Writing HDF5, contents: hdf5/write/*.ipynb }
-    - title: GPU
-      contents:
-        - gpu/00_index.ipynb
-        - { section: Tensors, contents: gpu/tensors/*.ipynb }
-        - { section: Operations, contents: gpu/ops/*.ipynb }
-        - { section: Matrix products, contents: gpu/matmul/*.ipynb }
-        - { section: Neural networks, contents: gpu/nn/*.ipynb }
-        - { section: Quantising, contents: gpu/codec/*.ipynb }
-        - { section: Resizing, contents: gpu/resize/*.ipynb }
-        - { section: In and out, contents: gpu/io/*.ipynb }
-        - { section: Shader text, contents: gpu/wgsl/*.ipynb }
-        - { section: Runtime, contents: gpu/runtime/*.ipynb }
-    - title: Tools
-      contents:
-        - { section: Tools, contents: tools/*.ipynb }
-        - { section: torch models, contents: models/*.ipynb }
-        - { section: Display, contents: display/*.ipynb }
-    - title: Benchmarks
-      contents: benchmarks/*.ipynb
+        - formats/index.md
+        - { section: Unscaled formats, contents: "formats/0[0-8]_*.md" }
+        - section: Scaled schemes
+          contents:
+            - schemes/00_index.md
+            - schemes/02_mx.md
+            - schemes/03_nvfp4.md
+            - schemes/04_scaled_fp8.md
+            - schemes/05_integer_blocks.md
+            - schemes/08_code_books.md
+            - schemes/09_block_matrices.md
+            - schemes/10_two_levels.md
+        - section: How they are defined
+          contents:
+            - formats/09_integer.md
+            - formats/10_names.md
+            - schemes/01_scheme.md
+            - schemes/06_lookup.md
+            - schemes/07_layout.md
     - title: API
       contents: reference/*.md
+    - title: Benchmarks
+      contents: benchmarks/*.md
+    - title: Internals
+      contents:
+        - contributing.md
+        - section: Numbers
+          contents:
+            - internals/core.md
+            - internals/cpu.md
+            - internals/quant.md
+        - section: Files
+          contents:
+            - internals/storage.md
+            - internals/files.md
+            - internals/files.types.md
+            - internals/files.gguf.md
+            - internals/files.onnx.md
+            - internals/checkpoints.md
+            - internals/checkpoints.families.md
+        - section: HDF5
+          contents:
+            - internals/hdf5.md
+            - internals/hdf5.datatypes.md
+            - internals/hdf5.raw.md
+            - internals/hdf5.read.md
+            - internals/hdf5.write.md
+        - section: Whole files and models
+          contents:
+            - internals/fields.md
+            - internals/conversion.md
+            - internals/differences.md
+            - internals/models.md
+        - section: GPU
+          contents:
+            - internals/gpu.md
+            - internals/gpu.runtime.md
+            - internals/gpu.wgsl.md
+            - internals/gpu.tensors.md
+            - internals/gpu.ops.md
+            - internals/gpu.codec.md
+            - internals/gpu.matmul.md
+            - internals/gpu.nn.md
+            - internals/gpu.resize.md
+            - internals/gpu.io.md
+        - section: Showing things
+          contents:
+            - internals/tools.md
+            - internals/display.md

@@ -1,5 +1,6 @@
-"""Fixtures that run GPU tests on devices with fewer means than the adapter has."""
+"""Fixtures that run GPU tests on devices with fewer means than the adapter has, and a browser."""
 
+import shutil
 from functools import cache
 
 import pytest
@@ -50,3 +51,12 @@ def small_bindings():
 
     with gpu.use_device(limited_device(small=True)):
         yield gpu.device()
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    """The system's Chromium, or else Playwright's. `make browser` installs one."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))

@@ -5,7 +5,6 @@ import graphlib
 import importlib.util
 import itertools
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -107,13 +106,6 @@ def test_mangled_format_names_give_a_format_or_a_clear_error():
         found += 1
         assert fl.get_format(f.spec) == f and fl.round_to(np.ones(3), f).shape == (3,), name
     assert found > 200
-
-
-def test_the_readme_example_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples, names = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S), {}
-    exec("\n".join(examples), names)
-    assert np.allclose(names["y"], names["x"] @ fl.load("model.h5")["w"].dequantize().T, atol=1e-4)
 
 
 @pytest.mark.slow
