@@ -15,8 +15,8 @@ import pytest
 import float_lab as fl
 
 ROOT = Path(__file__).parents[1]
-LAYERS = """display core formats schemes cpu quant storage hdf5.datatypes hdf5.raw hdf5.read hdf5.write checkpoints files
-    fields conversion differences models gpu.runtime gpu.wgsl gpu.tensors gpu.ops gpu.codec gpu.matmul gpu.nn
+LAYERS = """display core formats schemes cpu quant storage hdf5.datatypes hdf5.raw hdf5.read hdf5.write checkpoints
+    files fields conversion differences models gpu.runtime gpu.wgsl gpu.tensors gpu.ops gpu.codec gpu.matmul gpu.nn
     gpu.resize gpu.io tools""".split()  # noqa: SIM905
 # Methods that are a short way to call a function which builds on their class.
 METHODS = {("quant.quantized", "quant.matmul_nbits"), ("conversion.compare", "tools.plots_error")}

@@ -12,20 +12,16 @@ TABS |= {"internals": "Internals", "contributing.md": "Internals"}
 
 
 def plain(markdown: str) -> str:
+    markdown = re.sub(r"\[[^]]*\]\([^)]*\)\{\.source-link\}", "", markdown)
     text = re.sub(r"\]\([^)]*\)|\{[.#][^}]*\}|^:+.*?(?= |$)|^>|[][`*|]|-{3,}", "", markdown, flags=re.M)
     return " ".join(text.split())
 
 
 def searchable(fence: re.Match, is_source: bool) -> str:
-    """The words of a code block or an output, on one line. Of the package's source, only the names that it defines."""
-    if is_source:
+    """The words of a code block, on one line. Of outputs, nothing; of the source, only the names that it defines."""
+    if is_source or "html" in fence[2]:
         return " ".join(re.findall(r'id="def-[\w.]+\.(\w+)"', fence[3]))
-    text = (
-        html.unescape(re.sub(r"<style.*?</style>|<[^>]*>", " ", fence[3], flags=re.S))
-        if "html" in fence[2]
-        else fence[3]
-    )
-    return " " + " ".join(text.split())
+    return " " + " ".join(fence[3].split())
 
 
 def search_entries(page: str, markdown: str) -> list[dict]:
