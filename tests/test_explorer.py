@@ -23,7 +23,7 @@ def turn(explorer, **values):
     return explorer.report.value
 
 
-def test_the_bias_follows_the_exponent_bits_and_known_layouts_are_named():
+def test_the_bias_follows_the_exponent_bits_and_known_layouts_are_named(undrawn):
     explorer = fl.explore(0.1, "fp16")
     turn(explorer, exponent_bits=8)
     assert explorer.format.name == explorer.controls["format"].value == "tf32"
@@ -98,36 +98,39 @@ def test_the_one_value_that_overflows_is_seen():
     assert "inf dB" in turn(explorer, format="fp16") and "-inf" not in explorer.report.value
 
 
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Leaves out the pictures, which take nearly all the time."""
+    monkeypatch.setattr("float_lab.tools.explorer_views._picture", lambda *arguments: b"")
+
+
 def shown_value(explorer):
     return float(re.search(r"(?:becomes|is) (\S+)</b>", explorer.report.value)[1])
 
 
 def shown_bits(explorer):
-    return "".join(button.description for button in explorer.bits.widget.children)
+    return "".join(button.description for button in explorer.bits.widget.children[1:])
 
 
-def test_clicks_walk_through_the_codes_of_float16():
+def test_clicks_walk_through_the_codes_of_float16(undrawn):
     explorer, code = fl.explore(1.0, "fp16"), 0x3C00
     for bit in 15, 14, 0, 9, 12:  # -1, -inf, two NaNs that differ, and a number again
-        explorer.bits.widget.children[15 - bit].click()
+        explorer.bits.widget.children[-1 - bit].click()
         code ^= 1 << bit
         assert shown_bits(explorer) == f"{code:016b}" and explorer.controls["code"].value == f"0x{code:X}"
         found = [shown_value(explorer), float(explorer.controls["number"].value), float(eval(explorer.line))]
         np.testing.assert_array_equal(found, struct.unpack("<e", code.to_bytes(2, "little"))[0])
 
 
-def test_a_typed_code_is_read_or_refused():
+def test_a_typed_code_is_read_or_refused(undrawn):
     explorer = fl.explore()
     assert "0x7E is 448.0" in turn(explorer, code="0 1111 110") and explorer.controls["code"].value == "0 1111 110"
     assert "not a code of 8 bits" in turn(explorer, code="256") and not explorer.line
     assert "448.0 becomes 448.0" in turn(explorer, format="bf16") and explorer.controls["code"].value == "0x43E0"
 
 
-QUICK = ("nvfp4", "q4_k", "e4m3fn")
-
-
 @pytest.mark.parametrize(
-    "name", [pytest.param(f.name, marks=[pytest.mark.slow] * (f.name not in QUICK)) for f in fl.list_formats()]
+    "name", [pytest.param(f.name, marks=[pytest.mark.slow] * (f.name != "q4_k")) for f in fl.list_formats()]
 )
 def test_the_line_of_code_gives_what_is_shown(name):
     explorer = fl.explore(0.3, name)
@@ -137,7 +140,7 @@ def test_the_line_of_code_gives_what_is_shown(name):
     assert int(shown_bits(explorer), 2) == before ^ 1 and eval(explorer.line) == shown_value(explorer)
 
 
-def test_a_scheme_is_picked_and_left():
+def test_a_scheme_is_picked_and_left(undrawn):
     explorer = fl.explore(0.3)
     assert "0.3 becomes 0.25" in turn(explorer, format="mxfp4")
     assert "0.3 becomes 0.5" in turn(explorer, block_max="6")  # the scale is 1, and the elements 0, 0.5, 1...
@@ -154,7 +157,7 @@ def test_a_tensor_in_a_scheme_of_ones_own():
     assert f"{np.abs(error).max():.3g}" in report and explorer.controls["format"].value == "mine"
 
 
-def test_a_typed_bias_or_width_is_taken_or_refused_but_never_clamped():
+def test_a_typed_bias_or_width_is_taken_or_refused_but_never_clamped(undrawn):
     explorer = fl.explore(1e-80)
     turn(explorer, bias=270)
     assert explorer.format.bias == explorer.sliders["bias"].value == 270 and shown_value(explorer) > 0

@@ -42,14 +42,16 @@ class _Bits:
         for bit, button in enumerate(self.buttons):
             button.layout.width, button.layout.padding, button.layout.margin = "22px", "0", "1px"
             button.on_click(partial(lambda bit, _: chosen(self.code ^ 1 << bit), bit))
-        self.widget = w.Box(layout={"flex_flow": "row wrap"})
+        self.label = w.Label("click to flip", layout={"width": "95px", "margin": "2px 8px 2px 2px"})
+        self.label.layout.display, self.label.layout.justify_content = "flex", "flex-end"
+        self.widget = w.Box(layout={"flex_flow": "row wrap", "margin": "4px 0"})
 
     def show(self, code: int, element: Element) -> None:
         fields = [name for name, width in element.field_widths for _ in range(width)][::-1]
         for bit, (field, button) in enumerate(zip(fields, self.buttons, strict=False)):
             button.description, button.tooltip = str(code >> bit & 1), f"bit {bit}, {field}: click to flip it"
             button.style.button_color = FIELD_COLORS.get(field, FIELD_COLORS["index"])
-        self.code, self.widget.children = code, self.buttons[: len(fields)][::-1]
+        self.code, self.widget.children = code, [self.label, *self.buttons[: len(fields)][::-1]]
 
 # %% ../../nbs/tools/07_explorer.ipynb #0a7d20f0
 _WHOLE = ("exponent_bits", "mantissa_bits", "bias")
@@ -117,9 +119,8 @@ class Explorer:
         cells = {name: w.HBox([self.controls[name], slider]) for name, slider in self.sliders.items()}
         self._cells = self.controls | cells
         grid = w.GridBox([*self._cells.values()], layout={"grid_template_columns": "repeat(3, minmax(0, 1fr))"})
-        result = w.VBox([self.bits.widget, self.report])
-        reports = w.Box([self.facts, result], layout={"flex_flow": "row wrap", "grid_gap": "0 32px"})
-        return w.VBox([grid, reports, self.copy, self.picture], layout={"max_width": "860px"})
+        reports = w.Box([self.report, self.facts], layout={"flex_flow": "row wrap", "grid_gap": "0 32px"})
+        return w.VBox([grid, self.bits.widget, reports, self.copy, self.picture], layout={"max_width": "860px"})
 
     def _changed(self, name: str, change: Any) -> None:
         if self._adjusting:  # one control is moving the others
