@@ -521,3 +521,19 @@ def test_the_command_takes_bounds_and_formats_by_pattern(tmp_path, monkeypatch, 
     assert changes("--abs-error a=0.5,b=0.25", "bound") == ["±0.5", "±0.25", None]
     assert changes("-f q4_0 -f [bc]=q8_0 -f c=same", "after") == ["q4_0", "q8_0", "fp32"]
     assert run(["convert", "in.npz", "x.nc", "--abs-error", "1%"]) == 1 and "0.01, not" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fill", ["default", "off", "stated"])
+@pytest.mark.parametrize("kind", ["i1", "u1", "u2", "u4"])
+def test_a_packed_source_loses_no_cell_and_gains_none(kind, fill, tmp_path):
+    stored = np.random.default_rng(0).integers(0, 100, (40, 40)).astype(kind)
+    stored[0, 0] = netCDF4.default_fillvals[kind]
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        dims = [file.createDimension(name, 40) for name in "yx"]
+        fill_value = {"default": None, "off": False, "stated": stored[0, 0]}[fill]
+        (variable := file.createVariable("v", kind, dims, fill_value=fill_value))[:] = stored
+        variable.scale_factor = 0.5
+    assert not fl.convert(tmp_path / "a.nc", tmp_path / "b.nc", abs_error=2)["v"].kept
+    with netCDF4.Dataset(tmp_path / "a.nc") as a, netCDF4.Dataset(tmp_path / "b.nc") as b:
+        is_missing = fill == "stated" or stored.itemsize > 1  # every byte is data, unless an attribute says otherwise
+        assert np.ma.count_masked(b["v"][:]) == is_missing and abs(a["v"][:] - b["v"][:]).max() <= 2

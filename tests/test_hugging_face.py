@@ -52,6 +52,7 @@ FORMATS += " fp8_block64 fp8_block32x64 fp8_block128x128 mxfp4 mxfp6_e2m3 mxfp8 
 @pytest.mark.parametrize("fmt", ["nvfp4", *map(slow, FORMATS.split())])
 def test_transformers_runs_each_scheme(tmp_path, llama, fmt):
     report = check_runs(llama, tmp_path / "out", fmt)
+    assert any("vLLM" in note for note in report.notes) == (fmt == "nvfp4")
     assert [change.after for change in report if change.stats] == [fl.get_format(fmt).name] * 14
     assert report.kept["model.embed_tokens.weight"] == "an embedding"
     assert report.target_size == sum(path.stat().st_size for path in (tmp_path / "out").iterdir())

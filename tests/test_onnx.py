@@ -490,3 +490,17 @@ def test_a_refusal_names_their_quantiser(tmp_path):
     quantize_dynamic(saved(model, tmp_path / "in.onnx"), tmp_path / "q.onnx")
     with pytest.raises(ValueError, match="by ONNX Runtime"):
         fl.convert(tmp_path / "q.onnx", tmp_path / "out.onnx", "int4")
+
+
+def test_zero_points_that_onnx_runtime_refuses_are_not_written(tmp_path):
+    w, x = normal(64, 8), normal(2, 64)
+    report, path = converted(product(w), tmp_path, fl.Scheme(fl.Integer(8), rule="float_zero"))
+    assert "zero points" in report.kept["w"] and np.allclose(run(path, x=x)[0], x @ w, atol=1e-5)
+
+
+@pytest.mark.skipif(not hasattr(TensorProto, "FLOAT6E2M3"), reason="this onnx has no FP6")
+def test_a_weight_in_six_bits_is_packed_through_its_cast(tmp_path):
+    model = product(normal(64, 8))
+    model.opset_import[0].version, model.ir_version = onnx.defs.onnx_opset_version(), onnx.IR_VERSION
+    report, path = converted(onnx.load(converted(model, tmp_path, "e2m3fn")[1]), tmp_path, "int4")
+    assert report["w"].before == "e2m3fn" and operators(path) == ["MatMulNBits"]

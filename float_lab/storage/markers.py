@@ -18,15 +18,7 @@ EQUAL = ("_FillValue", "missing_value")
 BOUNDS = {"valid_min": ("down",), "valid_max": ("up",), "valid_range": ("down", "up")}
 HDF5_FILL = "_HDF5FillValue"  # also its name as an attribute, in a type of file that has no fill value
 DEFAULT_FILL, DEFAULT_NUMBER = "netCDF's default fill value", 15 * 2.0**119
-_DEFAULTS = {
-    "f4": DEFAULT_NUMBER,
-    "f8": DEFAULT_NUMBER,
-    "i1": -127,
-    "u1": 255,
-    "i2": -32767,
-    "u2": 65535,
-    "i4": 1 - 2**31,
-}
+_DEFAULTS = {"f4": DEFAULT_NUMBER, "f8": DEFAULT_NUMBER, "i2": -32767, "u2": 65535, "i4": 1 - 2**31, "u4": 2**32 - 1}
 
 # %% ../../nbs/storage/04_markers.ipynb #4d52f49d
 @dataclass(frozen=True)
@@ -82,7 +74,7 @@ def _like(values: np.ndarray, number: float) -> np.generic:
 # %% ../../nbs/storage/04_markers.ipynb #5ee12f30
 def markers_of(array: LazyArray) -> Markers:
     "The markers of a lazy array of numbers."
-    values, loose, attrs = {}, set(), array.attrs
+    values, loose, attrs, kind = {}, set(), array.attrs, array.dtype.str[1:]
     for name in (*EQUAL, HDF5_FILL, *BOUNDS):
         given = np.asarray(attrs.get(name, ""))
         if given.dtype.kind in "iuf" and given.size == (len(BOUNDS[name]) if name in BOUNDS else given.size or 1):
@@ -90,10 +82,10 @@ def markers_of(array: LazyArray) -> Markers:
                 values[name] = given.astype(array.dtype).astype(np.float64)
             if not np.array_equal(values[name], given, equal_nan=True):
                 loose.add(name)
-    if array.fill or (0 in Markers(values).numbers and (array.fill == 0 or array.written is not None)):
-        values[HDF5_FILL] = np.array(array.fill or 0.0)
     is_netcdf = array.is_netcdf or array.fill == DEFAULT_NUMBER or "DIMENSION_LIST" in attrs
-    default = _DEFAULTS.get(array.dtype.str[1:])
-    if is_netcdf and default and ("_FillValue" not in values or "_FillValue" in loose):
-        values[DEFAULT_FILL] = np.array(float(default))
+    is_set = array.fill or (0 in Markers(values).numbers and (array.fill == 0 or array.written is not None))
+    if is_set and not (is_netcdf and (kind, array.fill) in (("i1", -127), ("u1", 255))):
+        values[HDF5_FILL] = np.array(array.fill or 0.0)
+    if is_netcdf and kind in _DEFAULTS and ("_FillValue" not in values or "_FillValue" in loose):
+        values[DEFAULT_FILL] = np.array(float(_DEFAULTS[kind]))
     return Markers(values, frozenset(loose))

@@ -90,7 +90,7 @@ class Constant:
 # %% ../../../nbs/files/onnx/02_constants.ipynb #d5f9be5e
 Scope = dict[str, tuple[Constant, bool, int]]
 _WORKING_TYPES = 1, 10, 16  # ONNX's numbers for float32, float16 and bfloat16
-_FLOAT_TYPES = *_WORKING_TYPES, 11, 17, 18, 19, 20, 23  # and for float64, FP8 and FP4
+_FLOAT_TYPES = *_WORKING_TYPES, 11, 17, 18, 19, 20, 23, 24, 27, 28  # and for float64, FP8, FP4, e8m0 and FP6
 
 
 def subgraphs(node: Any) -> list[Any]:

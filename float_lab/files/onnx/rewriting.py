@@ -76,6 +76,8 @@ def fitted(model: Any, constant: Constant, layout: Layout) -> Layout | str:
         return "a stack of matrices" if len(layout.shape) > 2 else "multiplied along both its axes"
     if len(_types_used(constant)) > 1:
         return "multiplied in several types"
+    if fmt.decoding == "float_zero" and fmt.element.bits == 8:
+        return "ONNX Runtime takes no floating-point zero points with 8 bits"
     if working is None or working.name not in ("fp32", "fp16", "bf16"):
         return f"MatMulNBits does not compute in {dtype}"
     return Layout.of(layout.shape, _with_scales(fmt, working), axes.pop())

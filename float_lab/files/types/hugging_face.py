@@ -173,6 +173,13 @@ def _copy_companions(file: Any, new: Path, target: Target, as_stored: bool) -> N
         ]
 
 # %% ../../../nbs/files/types/07_hugging_face.ipynb #9c502e5b
+def _has_unshared_scales(cargo: Cargo, schemes: Mapping[str, Scheme | None]) -> bool:
+    joined = (
+        m for m, scheme in schemes.items() if scheme and scheme.tensor_scale and m.endswith(("q_proj", "gate_proj"))
+    )
+    return any(f"{module}.weight" in cargo.changes for module in joined)
+
+
 def write_folder(target: Target, cargo: Cargo, shard_size: int | str | None = None) -> None:
     "Write the model, in shards if it is larger than `shard_size`."
     if len(cargo.file.opener.files) < len(numbered_set(cargo.file.opener.files[0].path)):
@@ -184,6 +191,8 @@ def write_folder(target: Target, cargo: Cargo, shard_size: int | str | None = No
     )
     as_stored = attrs.pop(KEY, None)
     config = json.dumps(_config(cargo, schemes, as_stored, target.notes), indent=2) + "\n"
+    if _has_unshared_scales(cargo, schemes):
+        target.notes.append("each weight has its own tensor scale, which transformers reads rightly and vLLM does not")
     limit = SHARD_SIZE if shard_size is None else parse_size("shard_size", shard_size)
     with replacing_in(target.path, target.overwrite, _checkpoint_in, "config.json") as new:
         _copy_companions(cargo.file, new, target, bool(as_stored))
