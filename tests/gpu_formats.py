@@ -55,3 +55,7 @@ def some(cases, every):
         pytest.param(*(case if isinstance(case, tuple) else [case]), marks=[pytest.mark.slow] if i % every else [])
         for i, case in enumerate(cases)
     ]
+
+
+# Shaders compile anew for each device, so the quick tests take only the one with default limits.
+both_devices = pytest.mark.parametrize("gpu_mode", some(["baseline", "native"], 2), indirect=True)

@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 import pytest
-from gpu_formats import ODD_SCHEMES, some
+from gpu_formats import ODD_SCHEMES, both_devices, some
 
 import float_lab as fl
 from float_lab import gpu
@@ -15,10 +15,6 @@ rng = np.random.default_rng(0)
 SPECIAL = np.float32(
     [0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, 2, -2, 3, -3, 1e-30, 100, -100, 3e38, np.inf, -np.inf, np.nan]
 )
-
-
-# Shaders compile anew for each device, so the quick tests take only the one with default limits.
-both_devices = pytest.mark.parametrize("gpu_mode", some(["baseline", "native"], 2), indirect=True)
 
 
 def each(shapes, every):

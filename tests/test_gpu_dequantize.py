@@ -35,7 +35,7 @@ def random_bytes(shape, fmt, axis=None):
     return fl.Quantized(layout, {part: rng.integers(0, 256, n, np.uint8) for part, n in layout.part_nbytes.items()})
 
 
-@pytest.mark.parametrize("f", [*FORMATS, *ODD_FORMATS, *some(random_formats(60), every=6)], ids=str)
+@pytest.mark.parametrize("f", [*some(FORMATS, 2), *ODD_FORMATS, *some(random_formats(60), every=30)], ids=str)
 def test_every_code(f):
     codes = every_code(f)
     ours = gpu.dequantize(fl.Quantized.from_codes(codes, f)).numpy()
@@ -52,7 +52,7 @@ def test_every_24_bit_code(name):
     assert_same_bits(gpu.dequantize(fl.Quantized.from_codes(codes, name)).numpy(), fl.decode(codes, name))
 
 
-@pytest.mark.parametrize("scheme", some([*SCHEMES.values(), *ODD_SCHEMES], every=2), ids=str)
+@pytest.mark.parametrize("scheme", some([*SCHEMES.values(), *ODD_SCHEMES], every=4), ids=str)
 def test_any_bytes_of_a_scheme(scheme):
     q = random_bytes((300, 384), scheme)
     assert_same_bits(gpu.dequantize(q).numpy(), q.dequantize())
@@ -102,7 +102,9 @@ LOADED = [*FORMATS, *ODD_FORMATS, *(s for s in SCHEMES.values() if s.block_size 
 
 
 @pytest.mark.parametrize(
-    "fmt, native_half", some([(f, half) for half in (True, False) for f in LOADED], every=5), ids=str
+    "fmt, native_half",
+    [("q6_k", False), *some([(f, half) for half in (True, False) for f in LOADED], every=11)],
+    ids=str,
 )
 def test_the_loader_in_a_kernel_of_ones_own(fmt, native_half):
     if isinstance(fmt, fl.Format):
@@ -184,7 +186,7 @@ def test_f16_to_f32_of_torch_weights():
         gpu.f16_to_f32(weights.bfloat16())
 
 
-@pytest.mark.parametrize("name, axis", [("tf32", None), ("int4_asym", None), ("nvfp4", 0), ("fp8_row", None)])
+@pytest.mark.parametrize("name, axis", some([("tf32", None), ("int4_asym", None), ("nvfp4", 0), ("fp8_row", None)], 2))
 def test_a_slice_decodes_only_what_it_reaches(small_bindings, name, axis):
     q = fl.quantize(np.random.default_rng(0).standard_normal((301, 3, 101)), name, axis=axis)
     w, values = gpu.tensor(q), q.dequantize()

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 import ml_dtypes
 import numpy as np
 import pytest
+from gpu_formats import both_devices, some
 
 import float_lab as fl
 from float_lab import gpu
@@ -65,7 +66,7 @@ def weight(n, k, fmt, axis=None):
     return fl.quantize(values if signed else np.abs(values), fmt, saturate=True, axis=axis)
 
 
-@pytest.mark.parametrize("fmt", EVERYDAY, ids=str)
+@pytest.mark.parametrize("fmt", some(EVERYDAY, 2), ids=str)
 def test_formats(fmt):
     check(weight(37, 192, fmt), 1)
     check(weight(37, 203, fmt), 2)
@@ -92,15 +93,18 @@ def test_the_families_that_a_real_gpu_runs(m, n, axis, gpu_mode):
 
 @pytest.mark.parametrize(
     "n, k, fmt, axis",
-    [
-        (70, 45, "int4", 0),  # blocks down the columns
-        (40, 9, "mxfp4", None),  # blocks over several rows
-        (9, 70, "int8_block7", None),
-        (33, 65, "fp8_tensor", None),
-        (33, 65, "fp8_row", 0),
-        (1, 100, "int4", None),
-        (50, 1, "int4", -1),
-    ],
+    some(
+        [
+            (70, 45, "int4", 0),  # blocks down the columns
+            (40, 9, "mxfp4", None),  # blocks over several rows
+            (9, 70, "int8_block7", None),
+            (33, 65, "fp8_tensor", None),
+            (33, 65, "fp8_row", 0),
+            (1, 100, "int4", None),
+            (50, 1, "int4", -1),
+        ],
+        3,
+    ),
 )
 def test_layouts(n, k, fmt, axis):
     check(weight(n, k, fmt, axis), 2)
@@ -108,13 +112,15 @@ def test_layouts(n, k, fmt, axis):
 
 
 @pytest.mark.parametrize(
-    "sizes", [Strip(1, 1, 4, 1, 1, 1), Strip(1, 2, 16, 32, 1, 4), Strip(8, 2, 4, 2, 8, 16), Strip(2, 1, 32, 1, 64, 2)]
+    "sizes",
+    some([Strip(1, 1, 4, 1, 1, 1), Strip(1, 2, 16, 32, 1, 4), Strip(8, 2, 4, 2, 8, 16), Strip(2, 1, 32, 1, 64, 2)], 2),
 )
+@both_devices
 def test_any_gemv_sizes(sizes, gpu_mode):
     check(weight(67, 1056, "nvfp4"), 11, sizes)
 
 
-@pytest.mark.parametrize("fmt, k", [("e4m3fn", 64), ("e5m2fnuz", 61), ("fp16", 61)])
+@pytest.mark.parametrize("fmt, k", some([("e4m3fn", 64), ("e5m2fnuz", 61), ("fp16", 61)], 2))
 def test_a_nan_stays_in_its_row_and_column(fmt, k):
     x, w = normal(2, k), normal(5, k)
     x[1, 0] = w[3, 0] = np.nan
@@ -135,7 +141,10 @@ def test_extreme_magnitudes(fmt, x_size, w_size):
     assert_product(gpu.linear(x, q), x, q.dequantize())
 
 
-@pytest.mark.parametrize("fmt, k", [("nvfp4", 448), ("int2_asym_block16", 448), ("int8_row", 451), ("e4m3fn", 448)])
+@pytest.mark.parametrize(
+    "fmt, k", some([("nvfp4", 448), ("int2_asym_block16", 448), ("int8_row", 451), ("e4m3fn", 448)], 2)
+)
+@both_devices
 def test_sums_that_overflow_only_before_they_are_scaled(fmt, k, gpu_mode):
     x, bias = normal(2, k) * np.float32([[1], [5e37]]), normal(21)
     q = fl.quantize(normal(21, k) * 0.01, fmt)
@@ -144,21 +153,25 @@ def test_sums_that_overflow_only_before_they_are_scaled(fmt, k, gpu_mode):
         assert_product(y[row], x[row], q.dequantize(), bias)
 
 
-@pytest.mark.parametrize("block, run", [(1, 4), (7, 8), (7, 4), (20, 16), (33, 32), (100, 32), (500, 8)])
-@pytest.mark.parametrize("m", [1, 3])
+@pytest.mark.parametrize("block, run", some([(1, 4), (7, 8), (7, 4), (20, 16), (33, 32), (100, 32), (500, 8)], 2))
+@pytest.mark.parametrize("m", some([1, 3], 2))
 def test_odd_block_sizes(block, run, m):
     check(weight(9, 231, Scheme("e4m3fn", block_size=block), axis=-1), m, Strip(min(m, 2), 2, run, 4, 2, 1))
 
 
 @pytest.mark.parametrize(
     "n, k, fmt, m, sizes",
-    [
-        (128, 300, "int4_asym", 1, Band(1, 32, 4, 8, 4, 1)),
-        (131, 77, "nvfp4", 3, Band(2, 16, 2, 4, 2, 4)),
-        (50, 3, "int8_block7", 5, Band(4, 8, 8, 16, 1, 2)),
-        (64, 1000, "fp8_row", 2, Band(2, 4, 1, 256, 2, 8)),
-    ],
+    some(
+        [
+            (128, 300, "int4_asym", 1, Band(1, 32, 4, 8, 4, 1)),
+            (131, 77, "nvfp4", 3, Band(2, 16, 2, 4, 2, 4)),
+            (50, 3, "int8_block7", 5, Band(4, 8, 8, 16, 1, 2)),
+            (64, 1000, "fp8_row", 2, Band(2, 4, 1, 256, 2, 8)),
+        ],
+        2,
+    ),
 )
+@both_devices
 def test_any_transposed_gemv_sizes(n, k, fmt, m, sizes, gpu_mode):
     check(weight(n, k, fmt, axis=0), m, sizes)
 
@@ -222,7 +235,7 @@ def test_empty():
 
 
 @pytest.mark.parametrize(
-    "n, k, fmt, axis", [(700, 416, "int4_asym", None), (300, 333, "tf32", None), (333, 500, "nvfp4", 0)]
+    "n, k, fmt, axis", some([(700, 416, "int4_asym", None), (300, 333, "tf32", None), (333, 500, "nvfp4", 0)], 2)
 )
 def test_operands_past_the_binding_limit(n, k, fmt, axis, small_bindings):
     check(weight(n, k, fmt, axis), 70, Strip(2, 2, 8, 2, 8, 2) if axis is None else Band(4, 8, 4, 4, 2, 2))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu_formats import ODD_SCHEMES, some
-from test_gpu_arrays import SCHEMES, assert_close, both_devices, normal, strided
+from gpu_formats import ODD_SCHEMES, both_devices, some
+from test_gpu_arrays import SCHEMES, assert_close, normal, strided
 
 import float_lab as fl
 from float_lab import gpu

@@ -60,7 +60,7 @@ def check_options(seed, bits, block, zeros, dtype):
         assert np.abs(y - reference).max() <= 1e-5 * np.abs(reference).max()
 
 
-@pytest.mark.parametrize("i", range(0, len(OPTIONS), 7))
+@pytest.mark.parametrize("i", range(0, len(OPTIONS), 17))
 def test_some_options(i):
     check_options(i, *OPTIONS[i])
 

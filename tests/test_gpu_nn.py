@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu_formats import some
-from test_gpu_arrays import SPECIAL, assert_close, both_devices, each, normal, rng, strided
+from gpu_formats import both_devices, some
+from test_gpu_arrays import SPECIAL, assert_close, each, normal, rng, strided
 
 from float_lab import gpu
 from float_lab.gpu.nn import attention_dispatch

@@ -5,7 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from gpu_formats import ODD_FORMATS, ODD_SCHEMES, random_formats, some
+from gpu_formats import ODD_FORMATS, ODD_SCHEMES, both_devices, random_formats, some
 
 import float_lab as fl
 from float_lab import gpu
@@ -56,7 +56,7 @@ def boundaries(f):
 PLAIN_CASES = [(f, mode) for f in [*FORMATS, *ODD_FORMATS, *random_formats(12)] for mode in ROUNDINGS]
 
 
-@pytest.mark.parametrize("f, rounding", some(PLAIN_CASES, every=17), ids=str)
+@pytest.mark.parametrize("f, rounding", some(PLAIN_CASES, every=31), ids=str)
 def test_every_rounding_boundary(f, rounding):
     x, saturate = boundaries(f), (f.bits + len(rounding)) % 3 == 0
     options = dict(rounding=rounding, saturate=saturate, seed=2**63 + 5)
@@ -98,13 +98,13 @@ BY_RULE = [s for s in (*SCHEMES.values(), *ODD_SCHEMES) if s.group == 1 and s.me
 SCALED_CASES = [(s, mode) for s in BY_RULE for mode in (ROUNDINGS if s.element.grid else ["nearest_even"])]
 
 
-@pytest.mark.parametrize("scheme, rounding", some(SCALED_CASES, every=16), ids=str)
+@pytest.mark.parametrize("scheme, rounding", some(SCALED_CASES, every=30), ids=str)
 def test_schemes(scheme, rounding):
     for span in (3, 150):
         assert_same(awkward_blocks(scheme, span), scheme, rounding=rounding, saturate=True, seed=7)
 
 
-@pytest.mark.parametrize("scheme", some(BY_RULE, every=9), ids=str)
+@pytest.mark.parametrize("scheme", some(BY_RULE, every=14), ids=str)
 def test_a_cast_loses_blocks_as_the_cpu_does(scheme):
     x = awkward_blocks(scheme, 150)
     x[3] = 3.4e38 * np.random.default_rng(0).uniform(-1, 1, 384)
@@ -124,13 +124,16 @@ def test_shapes(name):
 
 @pytest.mark.parametrize(
     "name, shape",
-    [
-        ("e3m2", (50001,)),
-        ("nvfp4", (300, 128)),
-        ("int2_asym", (301, 101)),
-        ("fp8_block", (200, 160)),
-        ("fp8_row", (3, 20000)),
-    ],
+    some(
+        [
+            ("e3m2", (50001,)),
+            ("nvfp4", (300, 128)),
+            ("int2_asym", (301, 101)),
+            ("fp8_block", (200, 160)),
+            ("fp8_row", (3, 20000)),
+        ],
+        2,
+    ),
 )
 def test_past_the_binding_limit(small_bindings, name, shape):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
@@ -205,14 +208,15 @@ def test_bad_arguments():
         gpu.quantize(x, "bf16", rounding="stochastic", seed=-1)
 
 
-@pytest.mark.parametrize("fmt", ["tf32", "e7m23", "tf32_block64"])
+@pytest.mark.parametrize("fmt", some(["tf32", "e7m23", "tf32_block64"], 2))
 def test_wide_odd_codes_fit_the_default_workgroup_memory(small_bindings, fmt):
     assert_same(np.random.default_rng(0).normal(size=(70, 192)).astype(np.float32), fmt)
 
 
 @pytest.mark.parametrize(
-    "fmt", some(["mxfp4", "mxfp6_e2m3", "fp8_row", "nvfp4", "fp8_block", *ODD_SCHEMES[:8]], every=6), ids=str
+    "fmt", some(["mxfp4", "mxfp6_e2m3", "fp8_row", "nvfp4", "fp8_block", *ODD_SCHEMES[:8]], every=12), ids=str
 )
+@both_devices
 def test_rows_that_end_inside_a_word(gpu_mode, fmt):
     rng = np.random.default_rng(0)
     for shape in (700, 33), (40, 1001), (9, 4099):

@@ -231,6 +231,7 @@ def test_raw_kernels_are_checked(gpu_mode):
     assert float(out + 1) == 4
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_10000_mixed_ops():
     rng = np.random.default_rng(0)
     weight = gpu.tensor(fl.quantize(rng.normal(size=(32, 32)), "mxfp4"))

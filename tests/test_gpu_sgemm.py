@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gpu_formats import both_devices, some
 
 import float_lab as fl
 from float_lab import gpu
@@ -66,6 +67,7 @@ def test_a_long_k_is_split_even_if_the_tiles_say_not_to():
 
 
 @pytest.mark.parametrize("count", [7, pytest.param(40, marks=pytest.mark.slow)])
+@both_devices
 def test_random_shapes_strides_and_batches(gpu_mode, count):
     rng = np.random.default_rng([len(gpu_mode), count])
     for _ in range(count):
@@ -158,13 +160,16 @@ def test_one_tensor_in_every_place_and_packed_operands():
 
 @pytest.mark.parametrize(
     ("a", "b"),
-    [
-        ((320, 160), (160, 288)),
-        ((3, 40_000), (40_000, 2)),
-        ((9, 5, 40, 30), (5, 30, 44)),
-        ((20_000, 3), (3, 1)),
-        ((1, 3), (3, 20_000)),
-    ],
+    some(
+        [
+            ((320, 160), (160, 288)),
+            ((3, 40_000), (40_000, 2)),
+            ((9, 5, 40, 30), (5, 30, 44)),
+            ((20_000, 3), (3, 1)),
+            ((1, 3), (3, 20_000)),
+        ],
+        3,
+    ),
 )
 def test_past_the_binding_and_workgroup_limits(small_bindings, a, b):
     x, y = normal(*a), normal(*b)
@@ -173,6 +178,7 @@ def test_past_the_binding_and_workgroup_limits(small_bindings, a, b):
     assert_product(gpu.tensor(x.T).T @ gpu.tensor(y.T).T, x, y)
 
 
+@both_devices
 def test_channels_and_a_wrapped_buffer_with_no_padding(gpu_mode):
     x = normal(12, 13)
     wrapped = gpu.from_buffer(gpu.device().wgpu.create_buffer_with_data(data=x, usage="STORAGE"), x.shape)
@@ -238,14 +244,14 @@ PACKED = [
 ]
 
 
-@pytest.mark.parametrize(("fmt", "shape", "axis"), PACKED, ids=str)
+@pytest.mark.parametrize(("fmt", "shape", "axis"), some(PACKED, 2), ids=str)
 def test_packed_weights(fmt, shape, axis):
     q = fl.quantize(normal(*shape), fmt, axis=axis)
     x, bias = normal(37, shape[1]), normal(shape[0])
     assert_product(gemm_linear(x, gpu.tensor(q), bias), x, q.dequantize().T, bias)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((700, 300), None), ((3, 150_000), None), ((300, 700), 0)])
+@pytest.mark.parametrize(("shape", "axis"), some([((700, 300), None), ((3, 150_000), None), ((300, 700), 0)], 2))
 def test_packed_weights_past_the_binding_limit(small_bindings, shape, axis):
     q = fl.quantize(normal(*shape), "int8", axis=axis)
     x = normal(5, shape[1])

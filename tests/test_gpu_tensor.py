@@ -6,6 +6,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
+from gpu_formats import both_devices, some
 
 import float_lab as fl
 from float_lab import gpu
@@ -41,6 +42,7 @@ def test_random_views_match_numpy(gpu_mode):
         assert tensor.is_contiguous == np.asarray(array).flags.c_contiguous
 
 
+@both_devices
 def test_random_broadcast_arithmetic_matches_numpy(gpu_mode):
     rng = np.random.default_rng(1)
     for _ in range(12):
@@ -239,7 +241,9 @@ def test_an_array_of_an_open_file_goes_up_packed(tmp_path, file_name, name):
             gpu.load(file["w"], "w")
 
 
-@pytest.mark.parametrize("name", ["bf16_block16", "fp24_row", "bf16:e8m0:32:floor", "fp24:e4m3fn:16:amax:global"])
+@pytest.mark.parametrize(
+    "name", some(["bf16_block16", "fp24_row", "bf16:e8m0:32:floor", "fp24:e4m3fn:16:amax:global"], 3)
+)
 def test_schemes_with_wide_elements_have_usable_scales(name):
     rng = np.random.default_rng(0)
     q, x = fl.quantize(rng.normal(0, 0.5, (8, 128)), name), rng.normal(size=(40, 128)).astype(np.float32)
@@ -269,7 +273,8 @@ def test_a_float64_past_float32_is_an_error(tmp_path):
     assert gpu.tensor([np.inf, 3.4e38]).numpy().tolist() == [np.inf, np.float32(3.4e38)]
 
 
-@pytest.mark.parametrize("name, axis", [("q4_0", None), ("nvfp4", None), ("int4_asym", 0), ("e5m2", None)])
+@pytest.mark.parametrize("name, axis", some([("q4_0", None), ("nvfp4", None), ("int4_asym", 0), ("e5m2", None)], 2))
+@both_devices
 def test_a_packed_weight_is_never_expanded_unasked(gpu_mode, monkeypatch, name, axis):
     rng = np.random.default_rng(0)
     q, x = fl.quantize(rng.normal(size=(512, 256)), name, axis=axis), rng.normal(size=(3, 512))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from bench.ort_support import run_op
+from gpu_formats import both_devices
 from PIL import Image
 
 import float_lab as fl
@@ -115,6 +116,7 @@ def test_matches_onnx_runtime(options, size):
 
 
 @pytest.mark.parametrize("options", [dict(mode="nearest"), *SMOOTH], ids=name)
+@both_devices
 def test_random_shapes_and_strides_match_torch(gpu_mode, options):
     rng = np.random.default_rng(1)
     for _ in range(25):

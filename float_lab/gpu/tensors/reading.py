@@ -9,11 +9,11 @@ __all__ = ['read', 'fetch']
 from collections.abc import Callable
 
 import numpy as np
-from .meanings import DTYPES
 
 from ..runtime.device import pinned
 from ..runtime.pool import Buffer
 from ..runtime.transfer import download, start_download
+from .meanings import DTYPES
 from .strides import Shape, is_dense
 from .tensor import Tensor
 
