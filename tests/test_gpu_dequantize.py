@@ -103,7 +103,7 @@ LOADED = [*FORMATS, *ODD_FORMATS, *(s for s in SCHEMES.values() if s.block_size 
 
 @pytest.mark.parametrize(
     "fmt, native_half",
-    [("q6_k", False), *some([(f, half) for half in (True, False) for f in LOADED], every=11)],
+    [(SCHEMES["q6_k"], False), *some([(f, half) for half in (True, False) for f in LOADED], every=11)],
     ids=str,
 )
 def test_the_loader_in_a_kernel_of_ones_own(fmt, native_half):
