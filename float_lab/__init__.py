@@ -28,7 +28,7 @@ file types
 
   - HDF5: `.h5`, `.hdf5`, `.hdf`, `.he5`, or the suffix of an HDF5 source, such as `.nwb`. It holds every format and
     scheme.
-  - netCDF-4: `.nc` or `.nc4`. It holds formats, but no schemes.
+  - netCDF-4: `.nc` or `.nc4`. It holds a format as plain floats. Other readers see a scheme as codes and scales.
   - safetensors: `.safetensors`, or `.safetensors.index.json` for shards. It holds fp64, fp32, fp16, bf16, FP8, FP6 and
     FP4.
   - A Hugging Face folder, written from a source that has a `config.json`. It also holds integer, FP8, NVFP4 and MX

@@ -52,14 +52,16 @@ def quantize(
     sub_scales: Any = None,  # with `scales`, each block's integer multiplier, if the scheme has two levels
     sub_offsets: Any = None,  # with `offsets`, each block's multiplier of the minimum, if the scheme has two levels
 ) -> Quantized:
-    """Round `x` to a format or scheme and pack it. Unlike the casts `encode` and `round_to`, it never loses a value.
+    """Round `x` to a format or scheme and pack it. Unlike the casts `encode` and `round_to`, it refuses to overflow.
 
     Raises `QuantizeError` for a value past the range, or a NaN or an infinity that cannot be kept, and `FlushError` if
     every value would become zero. An argument that would have no effect is a `ValueError`.
 
-    >>> q = fl.quantize(np.linspace(-6, 6, 64).reshape(2, 32), "mxfp4")
-    >>> q, q.dequantize()[0, :4]
-    (<Quantized mxfp4 (2, 32), 34 bytes>, array([-6., -6., -6., -6.], dtype=float32))
+    >>> q = fl.quantize([[0.1, 0.7, -2.2, 5.5] * 8], "mxfp4")
+    >>> q
+    <Quantized mxfp4 (1, 32), 17 bytes>
+    >>> q.dequantize()[0, :4]
+    array([ 0. ,  0.5, -2. ,  6. ], dtype=float32)
     """
     x = real_array(x)
     layout = layout_for(x.shape, x.dtype, fmt, axis)

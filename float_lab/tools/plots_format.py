@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from ..core.arguments import choice
+from ..core.arguments import choice, flag
 from ..core.format import Format, bit_fields
 from ..cpu.rounding import ROUNDINGS
 from ..display.html import FIELD_COLORS
@@ -138,7 +138,7 @@ def plot_values(
     low, high = min(f.smallest_subnormal for f in chosen), max(f.max for f in chosen) if up_to is None else up_to
     if not low <= high < math.inf:
         raise ValueError(f"up_to must be finite and at least the smallest value, {low:g}, not {up_to}")
-    log = up_to is None and high / low > 1000 if log is None else log
+    log = up_to is None and high / low > 1000 if log is None else flag("log", log)
     ax = styled_axes(ax, 0.85 + 0.36 * len(chosen))
     if log:
         log_axis(ax, "x", low, high)

@@ -56,10 +56,10 @@ def definition_list(rows: list[tuple[str, str]], title: str = "") -> list[str]:
 
 def argument_rows(arguments: list[Argument]) -> list[tuple[str, str]]:
     def kind(each: Argument) -> str:
-        annotation = each.annotation.replace("os.PathLike[str]", "Path")
-        return f" [`{annotation}`]{{.type}}" * (annotation not in ("", "Any"))
+        annotation = re.sub(r"[\[\]|*]", r"\\\g<0>", each.annotation.replace("os.PathLike[str]", "Path"))
+        return f"[(*{annotation}*)]{{.type}} " * (annotation not in ("", "Any", "Seed"))  # their texts say more
 
-    return [(f"`{each.name}`", each.text + kind(each)) for each in arguments if each.text]
+    return [(f"`{each.name}`", kind(each) + each.text) for each in arguments if each.text]
 
 
 def member_row(name: str, member: Any, package: str) -> tuple[str, str]:
