@@ -23,8 +23,8 @@ docs: $(DEV) ## Build the site in _docs/ from the notebooks' stored outputs
 docs-check: docs ## Build the site, then check every link and anchor in it
 	"$(SITE_TOOLS)/bin/lychee" --offline --include-fragments --no-progress --root-dir "$(CURDIR)/_docs" _docs
 
-# tests/test_browser.py reads the site, and it and the tests of JupyterLab drive Chromium.
-test-slow: docs browser
+# The slow tests open the site and JupyterLab in Chromium.
+test-slow: docs browser $(VENV)/.lab
 
 browser: $(DEV)
 	.ci/browser

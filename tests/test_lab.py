@@ -85,8 +85,10 @@ def test_the_tutorial_runs_twice_and_the_explorer_answers(lab, clone, chromium, 
 
     run("explorer = fl.explore(3.14159); explorer")
     expect(page.get_by_text("3.14159 becomes 3.25")).to_be_visible()
-    page.locator(".widget-slider", has_text="mantissa bits").get_by_role("slider").press("ArrowRight")
+    page.locator(".widget-hbox", has_text="mantissa bits").get_by_role("slider").press("ArrowRight")
     expect(page.get_by_text("3.14159 becomes 3.125")).to_be_visible()
+    page.get_by_title("bit 8, sign").click()
+    expect(page.get_by_text("is -3.125")).to_be_visible()
     page.screenshot(path=tmp_path / "explorer.png")
     run("print('chosen:', explorer.format.mantissa_bits)")
     assert "chosen: 4" in str(outputs())

@@ -12,6 +12,7 @@ from fastcore.nbio import read_nb
 DIRECTIVE = re.compile(r"^#\| *([\w-]+):? *(.*)\n?", re.M)
 ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 PICTURES = {"image/png": "png", "image/jpeg": "jpg"}
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def directives(cell) -> dict[str, str]:
@@ -63,17 +64,20 @@ def picture_html(data: bytes, suffix: str, alt: str, folder: Path) -> str:
     return f'<a href="{address}"><img class="plot" src="{address}" alt="{html.escape(alt)}"></a>'
 
 
-def output_html(output: dict, alt: str, pictures: Path) -> str:
+def output_markdown(output: dict, alt: str, pictures: Path) -> str:
     data = output.get("data", {"text/plain": output.get("text", "")})
-    for kind, suffix in PICTURES.items():
-        if kind in data:
-            return picture_html(base64.b64decode("".join(data[kind])), suffix, alt, pictures)
-    if "text/html" in data:
-        return "".join(data["text/html"])
-    if "application/vnd.jupyter.widget-view+json" in data:
-        return ""  # needs a running kernel
-    text = ANSI.sub("", "".join(data.get("text/plain", ""))).rstrip()
-    return text and f"<pre>{html.escape(text)}</pre>"
+    if "text/markdown" in data:
+        return "".join(data["text/markdown"])
+    if kind := next((kind for kind in PICTURES if kind in data), None):
+        shown = picture_html(base64.b64decode("".join(data[kind])), PICTURES[kind], alt, pictures)
+    elif "text/html" in data:
+        shown = "".join(data["text/html"])
+    else:
+        text = ANSI.sub("", "".join(data.get("text/plain", ""))).rstrip()
+        if not text or WIDGET in data:  # a widget needs a running kernel
+            return ""
+        shown = f"<pre>{html.escape(text)}</pre>"
+    return raw_html(f'<div class="cell-output">{shown}</div>')
 
 
 def code_markdown(cell, module: str | None, show_imports: bool) -> list[str]:
@@ -102,6 +106,5 @@ def notebook_markdown(path: Path, pictures: Path, show_imports: bool) -> str:
         elif not {"hide", "default_exp"} & marks.keys():
             parts += code_markdown(cell, module, show_imports)
             alt = marks.get("fig-alt", "").strip('"')
-            if outputs := "".join(output_html(output, alt, pictures) for output in cell.outputs):
-                parts.append(raw_html(f'<div class="cell-output">{outputs}</div>'))
+            parts += [output_markdown(output, alt, pictures) for output in cell.outputs]
     return "\n\n".join(parts)
