@@ -176,8 +176,10 @@ def test_an_array_of_zeros(fmt):
 
 CELLS = [
     "import float_lab as fl\nfl.explore(0.3)",
-    # A search takes seconds on any machine, and the bar appears after half of one.
-    'import numpy as np\nfl.convert({f"w{i}": np.random.randn(1024, 4096) for i in range(8)}, "out.h5", "q4_k")',
+    # Each step is made slow, since the bar appears only after half a second.
+    """import time, numpy as np, float_lab.conversion.converted as slowed
+slowed.checkpoint = lambda: time.sleep(1)
+fl.convert({f"w{i}": np.eye(256) for i in range(8)}, "out.h5", "q4_0")""",
 ]
 
 
@@ -259,5 +261,5 @@ def test_in_jupyterlab(lab_url, tmp_path):
         page.keyboard.press("Shift+Enter")
         expect(page.locator(".jp-OutputArea progress")).to_be_attached()
         page.screenshot(path=tmp_path / "progress.png")
-        expect(page.get_by_text("to q4_k")).to_be_attached()
+        expect(page.get_by_text("to q4_0")).to_be_attached()
         expect(page.locator(".jp-OutputArea progress")).to_have_count(0)

@@ -13,6 +13,7 @@ from float_lab.display.help import TERM, Argument, entry_of, terms_of
 
 PACKAGES = {"float_lab": "fl", "float_lab.gpu": "gpu", "float_lab.models": "models"}
 IMPORTS = {"fl": "import float_lab as fl", "gpu": "from float_lab import gpu", "models": "from float_lab import models"}
+OPTIONS = "toc-expand: true\ncode-overflow: wrap\nfrom: markdown-smart"  # a choice keeps its straight quotes
 # A name goes under the first heading whose pattern fits its module.
 SECTIONS = {
     "Formats and schemes": r"core\.(format|element)|formats|schemes",
@@ -110,7 +111,7 @@ def reference_page(package: str, definitions: dict[str, str]) -> str:
         title = next(t for t, pattern in SECTIONS.items() if re.match(pattern, full.removeprefix("float_lab.")))
         sections[title].append(entry(package, name, definitions[full]))
     summary = f"Every public name, after `{IMPORTS[alias]}`."
-    front = f"---\ntitle: {package}\ndescription: {summary}\ntoc-expand: true\ncode-overflow: wrap\n---"
+    front = f"---\ntitle: {package}\ndescription: {summary}\n{OPTIONS}\n---"
     imports = ["import numpy as np", *["import torch"] * (alias == "models"), IMPORTS["fl"], IMPORTS[alias]]
     intro = (
         "`help()`, and `?` in Jupyter, give the same text. Besides the errors that an entry names, an argument of the "
