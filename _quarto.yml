@@ -57,6 +57,7 @@ website:
             - guides/02_designing.md
         - section: Compute on the GPU
           contents:
+            - guides/11_gpu.md
             - guides/10_decoder.md
             - guides/06_own_kernel.md
             - guides/08_fast_sgemm.md
