@@ -88,7 +88,7 @@ def search(page, query):
     page.goto("index.html")
     page.locator("#quarto-search button").click()
     page.locator("input.aa-Input").fill(query)
-    page.locator(".search-result-link, .quarto-search-no-results:not(.no-query)").first.wait_for()
+    page.locator("a.search-result-link").first.wait_for()
     return page.locator("a.search-result-link")
 
 
@@ -117,9 +117,11 @@ def test_search_takes_words_in_any_order_and_puts_the_source_last(page, query, w
     assert any(wanted in link for link in found[:5]) and "internals/" not in found[0], found
 
 
-@pytest.mark.parametrize("query", ["qqqq", "(", "<b>qqqq</b>"])
 def test_search_can_find_nothing(page, query):
-    assert search(page, query).count() == 0
+    results = search(page, "bf16")
+    page.locator("input.aa-Input").fill(query)
+    page.locator(".quarto-search-no-results").wait_for()
+    assert results.count() == 0
 
 
 def test_the_copy_button_gives_code_that_pastes(page):

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from fastcore.nbio import read_nb
+from PIL import Image
 
 DIRECTIVE = re.compile(r"^#\| *([\w-]+):? *(.*)\n?", re.M)
 ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -61,7 +62,8 @@ def picture_html(data: bytes, suffix: str, alt: str, folder: Path) -> str:
     name = f"{hashlib.sha1(data).hexdigest()[:12]}.{suffix}"
     (folder / name).write_bytes(data)
     address = f"/{folder.name}/{name}"
-    return f'<a href="{address}"><img class="plot" src="{address}" alt="{html.escape(alt)}"></a>'
+    kind = "plot wide" if suffix == "png" and Image.open(folder / name).width > 700 else "plot"
+    return f'<a href="{address}"><img class="{kind}" src="{address}" alt="{html.escape(alt)}"></a>'
 
 
 def output_markdown(output: dict, alt: str, pictures: Path) -> str:

@@ -134,10 +134,7 @@ def page_markdown(page: str, parts: list[Path], order: int, pictures: Path, targ
     texts = [with_site_links(source_markdown(part, pictures), part) for part in parts]
     opening = re.match(r"# (.*)\n\n(?:> ((?:.+\n?)+))?", texts[0])
     front = {"title": opening[1], "description": (opening[2] or "").replace("\n>", "").strip(), "order": order}
-    if place(parts[0])[1]:  # a package without an index
-        front |= {"title": Path(page).stem, "description": ""}
-    else:
-        texts[0] = texts[0][opening.end() :]
+    texts[0] = texts[0][opening.end() :]
     if page == "index.md":  # the README goes on from the home page's picture, without its own title
         texts[1] = texts[1].partition("\n")[2]
     texts = [with_heading_ids(linked(text, targets), place(part)[1]) for text, part in zip(texts, parts, strict=True)]
