@@ -16,6 +16,7 @@ from float_lab import models
 from float_lab.models import calibrate, measure, sample_tokens
 from float_lab.models.drift import LayerSums, Seen
 from float_lab.models.residuals import trace
+from float_lab.models.sensitivity import sensitivities
 
 TOKENS = torch.randint(3, 64, (40, 32), generator=torch.Generator().manual_seed(0))
 SEEN, UNSEEN = TOKENS[:32].split(16), TOKENS[32:]
@@ -98,6 +99,28 @@ def test_the_layers_that_add_to_the_stream_are_found(kind, expected):
         assert names[layer].endswith(ends[0]) and names[source].endswith(ends[1])
 
 
+def test_sensitivity_predicts_the_divergence_that_noise_in_a_layer_causes():
+    model = tiny()
+    for layer in (model.model.layers[0].self_attn.v_proj, model.model.layers[1].mlp.down_proj):
+        found, noisy = sensitivities(model, [layer], [*TOKENS.split(2)])[layer], copy.deepcopy(model)
+        twin = dict(zip(model.modules(), noisy.modules(), strict=True))[layer]
+        twin.register_forward_hook(lambda _, args, out: out + 0.003 * torch.randn_like(out))
+        predicted = 0.003**2 / 2 * torch.cat([*found.examples.values()]).square().mean()
+        assert measure(model, noisy, TOKENS).kl == pytest.approx(predicted.item(), rel=0.25)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_model_without_a_gradient_is_calibrated_too():
+    class Overwriting(nn.Linear):
+        def __call__(self, x):
+            return super().__call__(x).sigmoid().mul_(2)
+
+    with pytest.warns(UserWarning, match="all examples count the same"):
+        assert calibrate(Overwriting(32, 4), "q4_0", torch.randn(64, 32))["weight"].shape == (4, 32)
+    with torch.inference_mode():
+        assert len(calibrate(tiny(num_hidden_layers=1), "q4_0", UNSEEN)) == 8
+
+
 @torch.no_grad()
 def test_it_equals_running_both_models_from_the_start_for_each_layer():
     model, batch = tiny(), TOKENS[:32]
@@ -114,7 +137,9 @@ def test_it_equals_running_both_models_from_the_start_for_each_layer():
         path = name.removesuffix(".weight")
         norm = {"o_proj": "input_layernorm", "down_proj": "post_attention_layernorm"}.get(path.split(".")[-1])
         sums = LayerSums(model.get_parameter(name))
-        sums.add(*(Seen(input_of(m, path), norm and input_of(m, path[:15] + norm)) for m in (model, changed)))
+        (own,) = sensitivities(model, [model.get_submodule(path)], [batch]).values()
+        seen = (Seen(input_of(m, path), norm and input_of(m, path[:15] + norm)) for m in (model, changed))
+        sums.add(*seen, own.weights((0, 0), batch >= 0))
         assert np.array_equal(q.codes, fl.quantize(sums.aim(), "q4_0", gram=sums.gram).codes), name
         changed.get_parameter(name).copy_(torch.tensor(q.dequantize()))
 
@@ -179,8 +204,10 @@ def test_any_module_will_do():
         weights = calibrate(model, "int4", [(part, 3) for part in x[:1000].split([1, 333, 666])])
     assert len(weights) == 6
     first = model.conv(x[:1000]).flatten(1)
-    both = torch.cat([first, model.twice(first).relu()])
-    assert (weights["twice.weight"].codes == fl.quantize(model.twice.weight, "int4", gram=both.T @ both).codes).all()
+    for inputs in (first, model.twice(first).relu()):
+        ours, plain = weights["twice.weight"], fl.quantize(model.twice.weight, "int4", method="search")
+        errors = [(inputs @ (torch.tensor(q.dequantize()) - model.twice.weight).T).norm() for q in (ours, plain)]
+        assert errors[0] < 0.85 * errors[1]
     found, searched = (  # the median, since the few examples that change experts would decide a mean
         (loaded(model, each)(x[1000:], 3) - model(x[1000:], 3)).norm(dim=1).median()
         for each in (weights, uncalibrated(model, weights))
@@ -196,7 +223,7 @@ def test_a_failure_or_an_interrupt_leaves_nothing_behind():
         raise KeyboardInterrupt
 
     for error, message, batches, options in [
-        (ValueError, r"takes 32 inputs, .* \(8, 5\)", [x, x[:, :5]], {}),
+        (RuntimeError, r"8x5 and 32x32", [x, x[:, :5]], {}),
         (ValueError, r"'0\.weight': its inputs have a NaN", [x, x * torch.nan], {}),
         (KeyboardInterrupt, None, [x, x], {"progress": interrupt}),
         (ValueError, "1 to 256 batches", [], {}),

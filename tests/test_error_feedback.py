@@ -47,15 +47,15 @@ def optimal_brain(w, h, rounded):
 
 
 @pytest.mark.parametrize("name", SCHEMES + FORMATS)
-def test_it_is_gptq_under_searched_scales(name):
-    w, h = W[:9, :96], H[:96, :96]
-    q = fl.quantize(w, name, gram=h)
-    parts = fixed_parts(q)
-    expected, costs = optimal_brain(w, h, lambda v: fl.quantize(v, name, saturate=True, **parts).dequantize())
-    assert (q.dequantize() == expected).all(axis=1).sum() >= 8  # a near tie may send one row another way
-    if parts:
-        searched = fixed_parts(fl.quantize(w, name, importance=costs))
-        assert all(np.array_equal(parts[key], searched[key]) for key in parts)
+def test_it_is_gptq_under_fixed_scales_and_no_worse_where_it_chooses_them(name):
+    w, h = W[:, :96], H[:96, :96]
+    costs = optimal_brain(w, h, lambda v: v)[1]
+    parts = {} if name in FORMATS else fixed_parts(fl.quantize(w, name, importance=costs))
+    expected = optimal_brain(w, h, lambda v: fl.quantize(v, name, saturate=True, **parts).dequantize())[0]
+    found = fl.quantize(w, name, gram=h, saturate=True, **parts).dequantize()
+    assert (found == expected).all(axis=1).mean() > 0.9  # a near tie may send a row another way
+    chosen = fl.quantize(w, name, gram=h).dequantize()
+    assert np.std(X[:, :96] @ (chosen - w).T) < 1.005 * np.std(X[:, :96] @ (expected - w).T)
 
 
 @pytest.mark.parametrize("name", SCHEMES + FORMATS)
@@ -105,6 +105,13 @@ def test_singular_matrices():
     assert output_error(q, x=few) < 0.2 * output_error(plain, x=few)
     assert np.std(q.dequantize() - W) < 1.5 * np.std(plain.dequantize() - W)
     assert same_bits(fl.quantize(W, "nf4", gram=0 * H), fl.quantize(W, "nf4", method="search"))
+
+
+@pytest.mark.parametrize("name", ["q2_k", "q6_k", "iq4_xs"])
+def test_panels_of_two_levels(name):
+    x, w = inputs(512), np.resize(W, (5, 512))
+    errors = [np.std(x @ (fl.quantize(w, name, gram=gram).dequantize() - w).T) for gram in (x.T @ x, None)]
+    assert errors[0] < 0.7 * errors[1]
 
 
 def test_only_proportions_count_and_the_arguments_are_untouched():

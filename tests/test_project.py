@@ -20,7 +20,7 @@ LAYERS = """display core formats schemes cpu quant storage hdf5.datatypes hdf5.r
     gpu.resize gpu.io tools""".split()  # noqa: SIM905
 # Methods that are a short way to call a function which builds on their class.
 METHODS = {("quant.quantized", "quant.matmul_nbits"), ("conversion.compare", "tools.plots_error")}
-METHODS |= {("conversion.bound_costs", "tools.plots_bounds")}
+METHODS |= {("conversion.bound_costs", "tools.plots_bounds"), ("conversion.method", "models.calibrated_plan")}
 MODULES = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.glob("float_lab/*/**/[!_]*.py")}
 
 

@@ -184,36 +184,44 @@ USUAL = ("fp16", "bf16", "e4m3fn", "e5m2", "mxfp8", "q8_0", "mxfp6_e2m3", "nvfp4
 
 
 def compare(
-    x: Any,  # an array, a mapping of names to arrays, or a file or its path; only float tensors of the last two count
-    formats: Any = None,  # formats and schemes, or their names; by default the usual ones from 16 bits to 4
-    rounding: str | None = None,  # as for `quantize`
-    saturate: bool = False,  # clamp what is out of range
-    seed: Seed = None,  # for stochastic rounding
-    axis: int | None = None,  # the axis that blocks run along, except in a mapping's vectors; reads tensors whole
-    only: Any = None,  # for a file: patterns for the tensors to measure, as in `convert`
+    x: Any,  # an [array], a dict of arrays, or an open file or its path; of the last two, only float tensors count
+    formats: Any = None,  # a [format] or scheme, or a list of them; by default ten usual ones, from 16 bits to 4
+    rounding: str | None = None,
+    saturate: bool = False,  # clamp what is out of range, instead of counting it as overflowed
+    seed: Seed = None,
+    axis: int | None = None,  # the axis that blocks lie along, by default the last; with it, tensors are read whole
+    only: Any = None,  # for a file: measure just the tensors that match these [patterns]
     *,
-    abs_error: Any = None,  # in place of formats: a list of bounds on each value's error, each as for `convert`
-    rel_error: Any = None,  # the same, as fractions of each value
-    **options: Any,  # with bounds, for `convert`: compress, rechunk, keep
+    # How a scheme's scales are chosen: `"rule"` follows its standard, and `"search"` tries many for less error. By
+    # default it is the scheme's own `method`.
+    method: str | None = None,
+    # In place of formats: a list of bounds on the error of any one value. Each is a number, or a dict by [patterns].
+    abs_error: Any = None,
+    rel_error: Any = None,  # a list of bounds on the error of any one value, as a fraction of that value
+    **options: Any,  # with bounds: [compress], and the `rechunk`, `pack` and `keep` of `convert`
 ) -> Any:
     """The size and error of `x` in each format, as a `Comparison`, or under each bound, as a `BoundComparison`.
 
     For a file, these are what `convert` would give in HDF5. A runtime's own type of file may keep more tensors.
+
+    Raises `ValueError` if there are no floats to compare, or if they are another tool's codes and scales.
+
+    >>> found = fl.compare(np.random.default_rng(0).normal(size=(64, 64)), ["bf16", "nvfp4"])
+    >>> [(row.bits, round(row.stats.snr_db)) for row in found]
+    [(16.0, 56), (4.5..., 20)]
     """
     if isinstance(x, str | os.PathLike):
         with File(x) as file:
-            return compare(
-                file, formats, rounding, saturate, seed, axis, only, abs_error=abs_error, rel_error=rel_error, **options
-            )
+            options |= {"method": method, "abs_error": abs_error, "rel_error": rel_error}
+            return compare(file, formats, rounding, saturate, seed, axis, only, **options)
     if abs_error is not None or rel_error is not None:
-        return compare_bounds(
-            x, abs_error, rel_error, format=formats, rounding=rounding, saturate=saturate, only=only, **options
-        )
+        options |= {"format": formats, "rounding": rounding, "saturate": saturate, "only": only, "method": method}
+        return compare_bounds(x, abs_error, rel_error, **options)
     for name in options:
         raise TypeError(f"{name} is an option for comparing bounds: give abs_error or rel_error")
     several = isinstance(formats, Iterable) and not isinstance(formats, str)
     rows = [Row(get_format(f)) for f in (USUAL if formats is None else formats if several else [formats])]
-    how = Rounding.of(rounding, saturate, seed)
+    how = Rounding.of(rounding, saturate, seed, method)
     if not rows:
         raise ValueError("there are no formats to compare")
     if only is not None and not isinstance(x, File):
@@ -283,7 +291,10 @@ def _costs(
         return np.where(markers.mask(values := read(start, stop)), 0, values) if markers else read(start, stop)
 
     layouts = [layout_for(shape, dtype, row.format, axis) for row in rows]
-    encoders = [encoder_for(each, **vars(how), strict=False, extremes=first_pass(each, unmarked)) for each in layouts]
+    encoders = [
+        encoder_for(x, **how.mode, strict=False, extremes=first_pass(x, unmarked), search=how.search(x, name, unmarked))
+        for x in layouts
+    ]
     return list(zip(layouts, _measure(read, math.prod(shape), encoders, markers), strict=True))
 
 

@@ -8,85 +8,40 @@ __all__ = ['opened', 'convert']
 # %% ../../nbs/conversion/12_convert.ipynb #7c1ce602
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .bound_plan import plan_bounds
 from .bounded import CONTAINER, Bounded, container_attrs
+from .changes import Stored, report_of
 from .converted import Converted, Rounding
+from .imatrix import read_imatrix
+from .method import calibrated_steps, check_bounds, check_method, wished_formats
 from .original import map_tensors, tensors_at_once
 from .plan import Planner, Step
 from .prequantized import refuse_prequantized
-from .report import Change, Conversion
+from .report import Conversion
 from .verify import verify
-from ..core.format import Format
+from ..core.arguments import flag
 from ..core.interrupts import checkpoint, holding_interrupts
 from ..core.read_ahead import ReadAhead
 from ..core.system import PINS_OPEN_FILES
 from ..cpu.rounding import Seed
 from ..display.text import Tick, progress_bar
-from ..files.file_type import Cargo, FileType, Target
+from ..files.file_type import Cargo, Target
 from ..files.opening import File
 from ..files.saving import check_new, checked_options, save, type_to_write, write_file
 from ..hdf5.datatypes.mapping import is_netcdf
 from ..hdf5.raw.filters import Filters
 from ..quant.encoder import Parts
-from ..schemes.layout import Layout, element_of
-from ..schemes.lookup import get_format, list_formats
-from ..schemes.scheme import Scheme
+from ..schemes.layout import Layout
 from ..storage.atomic import absolute
-from ..storage.flat import stored_type_for
 from ..storage.lazy import SLAB, LazyArray
-
-# %% ../../nbs/conversion/12_convert.ipynb #650ba19d
-def _formats(given: Any, max_error: float | None, output: FileType, path: Path) -> list[Format | Scheme]:
-    "The formats for the planner, once it is clear that the output can hold them."
-    named = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    if max_error is not None and not 0 <= max_error < 1:
-        raise ValueError(f"max_error is a fraction from 0 to under 1, such as 0.01 for 1%, not {max_error}")
-    if max_error is None and len(named) != 1:
-        raise ValueError("give one format (--format), or an error bound (--max-error, --abs-error or --rel-error)")
-    if len(named) == 1 and str(named[0]).strip().lower() == "same":
-        return []
-    formats = [get_format(name) for name in named]
-    is_foreign = output.name == "HDF5" and not path.name.lower().endswith(output.suffixes)
-    for fmt in formats:
-        if why := output.refusal(stored_type_for(fmt), 0):
-            raise ValueError(f"{why}. An .h5 file holds every format")
-        if isinstance(fmt, Scheme) and is_foreign:
-            raise ValueError(
-                f"{fmt} is stored as a group of codes and scales, where the program that reads {path.suffix} files "
-                "expects a dataset. Use an unscaled format, such as bf16, or write an .h5 file"
-            )
-    scaled = not (is_foreign or is_netcdf(path))
-    quick = (fmt for fmt in list_formats() if getattr(fmt, "method", None) != "search" and element_of(fmt).grid)
-    usual = filter(output.is_usual, quick)
-    return formats or [fmt for fmt in usual if scaled or isinstance(fmt, Format)]
-
-
-def _wished(given: Any, max_error: float | None, output: FileType, path: Path) -> Any:
-    "The same for each pattern, if there are patterns."
-    if isinstance(given, Mapping) and given:
-        return {pattern: _formats(each, max_error, output, path) for pattern, each in given.items()}
-    return _formats(given or None, max_error, output, path)
-
-# %% ../../nbs/conversion/12_convert.ipynb #cad9255d
-def _check_bounds(has_bounds: bool, output: FileType, options: Mapping[str, Any], has_format: bool) -> None:
-    if not has_bounds and str(options.get("compress")).strip().lower() == "sz3":
-        raise ValueError("sz3 is lossy, so it needs a bound: give abs_error (--abs-error)")
-    if has_bounds and has_format:
-        raise ValueError(
-            "abs_error and rel_error choose the encoding by themselves: leave out the format, max_error, rounding "
-            "and saturate"
-        )
-    if has_bounds and output.name != "HDF5":
-        raise ValueError(f"abs_error and rel_error need compression, which {output.name} lacks: write .nc or .h5")
 
 # %% ../../nbs/conversion/12_convert.ipynb #8c88bcc8
 class _Passing(LazyArray):
@@ -138,21 +93,12 @@ def _cargo(file: File, planner: Planner, steps: Mapping[Any, Step], tick: Tick, 
     return cargo
 
 # %% ../../nbs/conversion/12_convert.ipynb #fe5a4cd2
-class _Stored(NamedTuple):
-    "What the written file says of a tensor."
-
-    stored_as: str
-    format: Format | Scheme | None
-    disk_nbytes: int = 0
-    compression: str | None = None
-
-
 class _Check:
     "Reads each finished file back, before it is committed."
 
     def __init__(self, planner: Planner, steps: Mapping[Any, Step], max_error: float | None, tick: Tick) -> None:
         self.planner, self.steps, self.max_error, self.tick = planner, steps, max_error, tick
-        self.seen: dict[Any, _Stored] = {}  # for each tensor so far
+        self.seen: dict[Any, Stored] = {}  # for each tensor so far
 
     def __call__(self, path: Path) -> None:
         arrays, pairs = self.planner.arrays, []
@@ -165,7 +111,7 @@ class _Check:
                 original = arrays[name] if name in arrays else next(iter(arrays.values()))  # .npy stores no name
                 if original.identity in self.seen and self.planner.is_copy:
                     continue
-                self.seen[original.identity] = _Stored(*(getattr(stored, field) for field in _Stored._fields))
+                self.seen[original.identity] = Stored(*(getattr(stored, field) for field in Stored._fields))
                 step = self.steps[original.identity]
                 pairs += [(step, stored)] if not isinstance(step, str) and step.is_checked else []
             map_tensors(self._verify, pairs, [*arrays.values(), *(stored for _, stored in pairs)])
@@ -177,44 +123,6 @@ class _Check:
 
 def _is_onto_itself(file: File, target: Target) -> bool:
     return target.path.exists() and any(map(target.path.samefile, (file.path, file.opener.files[0].path)))
-
-# %% ../../nbs/conversion/12_convert.ipynb #d9f41e81
-def _change(array: LazyArray, step: Step, stored: _Stored | None) -> Change:
-    after, fmt, nbytes, compression = stored or _Stored(array.stored_as, array.format)
-    known = Change(array.name, array.shape, array.stored_as, after, array.disk_nbytes, nbytes, fmt, None, None)
-    known = replace(known, compression=compression, stored_before=array.stored_nbytes)
-    if isinstance(step, str):
-        is_same = (fmt and fmt == array.format) or array.stored_as == f"packed {after}"
-        return replace(known, after=array.stored_as if is_same else after, kept=step)
-    bound = str(step.field.bound) if isinstance(step, Bounded) else None
-    return replace(known, after=step.stored_as, format=step.format, stats=step.stats, bound=bound)
-
-
-def _substitutes(changes: Iterable[tuple[Change, Step]]) -> Iterator[str]:
-    "A line for each format that had to take the place of another."
-    groups = defaultdict(list)
-    for change, step in changes:
-        wanted = change.before if isinstance(step, str) else str(getattr(step, "asked", change.after))
-        if wanted != change.after and not (isinstance(step, Converted) and step.asked == step.format):
-            groups[change.after, wanted].append(change.name)
-    for (after, wanted), names in groups.items():
-        if len(names) == 1:
-            yield f"{names[0]} is {after}, as the output cannot hold it in {wanted}"
-        else:
-            listed = ", ".join(names[:3]) + ", …" * (len(names) > 3)
-            yield f"{len(names):,} tensors are {after}, as the output cannot hold them in {wanted}: {listed}"
-
-
-def _notes(change: Change, step: Step) -> Iterator[str]:
-    "What else the user would not expect from the line about a tensor."
-    if isinstance(step, Bounded):
-        yield from step.notes()
-    for key, value in step.changes.items() if isinstance(step, Converted) else ():
-        old = step.original.array.attrs.get(key)  # type: ignore[union-attr]
-        if value is None:
-            yield f"{change.name} has no {key} any more, as that would be false"
-        elif key != "actual_range" and not (old is not None and np.allclose(value, old, 2**-20, 0, equal_nan=True)):
-            yield f"the {key} of {change.name} is now {', '.join(f'{number:g}' for number in value.ravel())}"
 
 # %% ../../nbs/conversion/12_convert.ipynb #f61928d2
 @contextmanager
@@ -229,34 +137,63 @@ def opened(source: Any, beside: Path, follow_external: bool = False) -> Iterator
 
 # %% ../../nbs/conversion/12_convert.ipynb #8c8418bc
 def convert(
-    source: Any,  # a path that `open` takes, or data that `save` takes, such as an xarray Dataset
-    target: str | os.PathLike[str],  # its suffix chooses the type of file, as for `save`
-    # A format or scheme, or "same"; with `max_error`, those to choose from (by default all). A dict gives that for each
-    # pattern of names, and the later match wins.
+    source: Any,  # a file or folder of one of the [file types], a dict of arrays, or an xarray Dataset
+    target: str | os.PathLike[str],  # the file or folder to write, whose suffix chooses among the [file types]
+    # A [format] or scheme, or `"same"` to keep each tensor as it is. With `max_error` or `bits`, a list to choose from;
+    # by default all that the target's readers can use. A dict gives any of those for each of some [patterns] of names,
+    # and the later match wins.
     format: Any = None,
     *,
-    max_error: float | None = None,  # the most RMS error for a tensor, as a fraction of its standard deviation
-    abs_error: float | Mapping[str, float] | None = None,  # the most error for any one value; a dict is by pattern
-    rel_error: float | Mapping[str, float] | None = None,  # the same, as a fraction of that value
-    only: str | Iterable[str] | None = None,  # convert just the tensors that match these patterns
-    keep: str | Iterable[str] | None = None,  # leave the tensors that match these patterns as they are
-    rounding: str | None = None,  # as for `quantize`
-    saturate: bool = False,  # clamp what is out of range, instead of raising
-    seed: Seed = None,  # for stochastic rounding
+    # Give each tensor the smallest format whose RMS error is at most this fraction of its standard deviation.
+    max_error: float | None = None,
+    # In place of a format, for HDF5 and netCDF: the most error for any one value, in its own units. A dict gives a
+    # bound for each of some [patterns], and the other tensors are kept.
+    abs_error: float | Mapping[str, float] | None = None,
+    # The most error for any one value as a fraction of that value, alone or with `abs_error`; a number or such a dict.
+    rel_error: float | Mapping[str, float] | None = None,
+    # How a scheme's scales are chosen: `"rule"` follows its standard, and `"search"` tries many for less error. By
+    # default it is the scheme's own `method`.
+    method: str | None = None,
+    imatrix: str | os.PathLike[str] | None = None,  # a file from `llama-imatrix`, which weights a search for scales
+    # For a causal language model in a Hugging Face folder or a GGUF file: choose the codes that change its predictions
+    # least. True uses text that the model writes itself, and a path that UTF-8 file. It needs the extra `calibrate`.
+    calibrate: bool | str | os.PathLike[str] = False,
+    # Calibrate, and mix formats so that the converted tensors take at most this many bits a value, scales included.
+    bits: float | None = None,
+    only: str | Iterable[str] | None = None,  # convert just the tensors that match these [patterns], even spared ones
+    keep: str | Iterable[str] | None = None,  # leave the tensors that match these [patterns] as they are
+    rounding: str | None = None,
+    saturate: bool = False,
+    seed: Seed = None,
     pack: bool = True,  # with a bound, in `.nc`: allow integers with `scale_factor` and `add_offset`
-    rechunk: bool = False,  # HDF5: give converted tensors large chunks of whole rows, not those of the source
-    overwrite: bool = False,  # replace an existing file
-    follow_external: bool = False,  # let an HDF5 source's links and storage lead to other files
+    rechunk: bool = False,  # for HDF5: give converted tensors large chunks of whole rows, not those of the source
+    overwrite: bool = False,
+    follow_external: bool = False,
     progress: bool | None = None,
-    **options: Any,  # for `save`: compress, gzip, shuffle, checksum, nbit, shard_size
+    **options: Any,  # [compress], [gzip], [shuffle], [checksum], [nbit] and [shard_size]
 ) -> Conversion:
-    "Write `source` to `target` with its float tensors in `format`, or within a bound. All else is kept."
-    how, where = Rounding.of(rounding, saturate, seed), Target(absolute(target), overwrite)
+    """Write `source` to `target` with its float tensors in `format`, or within a bound. All else is kept.
+
+    Scalars, axes, indices and coordinates are *spared*, and so are vectors under a scheme. The report says why.
+
+    Raises `QuantizeError` if a value or a missing cell would be lost, `FileExistsError` if the target exists, and
+    `ValueError` if it cannot hold the format. Nothing is written then.
+
+    >>> fl.save("a.safetensors", {"w": np.ones((8, 64), np.float32), "bias": np.ones(8, np.float32)})
+    >>> report = fl.convert("a.safetensors", "b.h5", "nvfp4")
+    >>> report["w"].after, report.kept
+    ('nvfp4', {'bias': 'vector'})
+    """
+    how, where = Rounding.of(rounding, saturate, seed, method), Target(absolute(target), overwrite)
+    pack, rechunk = flag("pack", pack), flag("rechunk", rechunk)
+    has_bounds = abs_error is not None or rel_error is not None
+    check_method(how, imatrix, calibrate, bits, has_bounds or max_error is not None)
+    how, fidelity = replace(how, method="search") if imatrix or calibrate or bits else how, None
     with holding_interrupts(), opened(source, where.path, follow_external) as file, progress_bar(progress) as stage:
         output, source_size = type_to_write(where.path, file), file.file_size
-        options, has_bounds = checked_options(output, options), abs_error is not None or rel_error is not None
-        _check_bounds(has_bounds, output, options, bool(format or max_error is not None or how != Rounding()))
-        formats = [] if has_bounds else _wished(format, max_error, output, where.path)
+        options = checked_options(output, options)
+        check_bounds(has_bounds, output, options, bool(format or max_error is not None or how != Rounding()))
+        formats = [] if has_bounds else wished_formats(format, max_error, bits, output, where.path)
         if not overwrite and _is_onto_itself(file, where):
             raise FileExistsError(
                 f"{where.path} is the source: name another output, or pass overwrite=True (--force on the command "
@@ -267,11 +204,14 @@ def convert(
             refuse_prequantized(file)
         elif output.name != "HDF5":  # a copy keeps another tool's codes and scales as they are
             file = file.as_stored()
+        how = replace(how, importance=read_imatrix(imatrix, file)) if imatrix else how
         planner, steps = Planner(file, output, how, only, keep, rechunk), {}
         if has_bounds:
             plan = plan_bounds(planner, abs_error, rel_error, Filters(**options), is_netcdf(where.path), pack)
             if Filters(**options).compress in ("szip", "sz3"):  # on floats that are kept, they do worse than gzip
                 del options["compress"]
+        elif calibrate or bits:
+            plan, fidelity = calibrated_steps(planner, formats, calibrate, bits, stage, where.notes)
         else:
             plan = planner.plan(formats, max_error)
         arrays = planner.distinct if planner.is_copy else planner.arrays
@@ -288,7 +228,8 @@ def convert(
             size = sum(
                 each.stat().st_size for each in {written, *(where.others or written.rglob("*"))} if each.is_file()
             )
-            return _report(file, Path(target).expanduser(), (source_size, size), where, planner, steps, check.seen)
+            found = report_of(file, Path(target).expanduser(), (source_size, size), where, planner, steps, check.seen)
+            return replace(found, fidelity=fidelity)
 
         def before_commit(written: Path) -> None:
             if where.losses and _is_onto_itself(file, where):
@@ -306,22 +247,3 @@ def convert(
         with closing(_read_ahead(steps[array.identity] for array in arrays.values())) as ahead:
             write_file(output, where, _cargo(file, planner, steps, tick, ahead), options)
         return reports[0] if reports else report(where.path)
-
-# %% ../../nbs/conversion/12_convert.ipynb #04ff3b80
-def _report(
-    file: File,
-    path: Path,
-    sizes: tuple[int, int],  # of the source and the target
-    where: Target,
-    planner: Planner,
-    steps: Mapping[Any, Step],
-    seen: Mapping[Any, _Stored],
-) -> Conversion:
-    changes, notes = {}, where.notes
-    for name, array in (planner.distinct if planner.is_copy else planner.arrays).items():
-        changes[name] = _change(array, steps[array.identity], seen.get(array.identity))
-        notes += _notes(changes[name], steps[array.identity])
-    notes += _substitutes((change, steps[planner.arrays[name].identity]) for name, change in changes.items())
-    is_newer = planner.is_copy and file.contents.file.id.get_create_plist().get_version()[0] >= 3
-    is_hdf5 = planner.output.name == "HDF5"
-    return Conversion(file.path, path, *sizes, is_hdf5, bool(planner.roles), changes, notes, where.losses, is_newer)

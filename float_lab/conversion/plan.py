@@ -118,6 +118,15 @@ class Planner:
             for steps in map_tensors(lambda stack: [*self._smallest(stack, max_error or 0)], some, arrays):
                 yield from steps
 
+    def options(self, formats: Formats | Mapping[str, Formats]) -> Iterator[tuple[str, list[Converted] | str]]:
+        "Each tensor's first name, and that tensor in each of its formats, or the reason to keep it."
+        wished, groups = self.wishes(formats, "format")
+        for name, step, _ in self.triage(wished, groups, lambda x: self._usual(x, wished[x.identity], True, 0)):
+            array = self.arrays[name]
+            steps = [step] if step is not None else [self._in_format(array, fmt) for fmt in wished[array.identity]]
+            distinct = {each.target: each for each in reversed(steps) if isinstance(each, Converted)}
+            yield name, [*distinct.values()] or str(steps[0])
+
     def wishes(self, given: Any, option: str) -> tuple[dict[Any, Any], list[list[str]]]:
         "From one wish, or one for each pattern: the wish for each tensor's identity, and each pattern's names."
         if not isinstance(given, Mapping):

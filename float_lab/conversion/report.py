@@ -56,6 +56,7 @@ class Conversion:
     notes: list[str] = field(default_factory=list)  # what else had to change, such as a fill value
     losses: list[str] = field(default_factory=list)  # what the output could not take over
     is_newer: bool = False  # whether the source's own structures may need a later HDF5 than 1.10
+    fidelity: Any = None  # after calibration, a `models.Fidelity`: the result beside the source, on held-out text
 
     def __getitem__(self, name: str) -> Change:
         return self.tensors[name]
@@ -86,6 +87,8 @@ class Conversion:
         if bounded := [change for change in converted if change.bound]:
             lines += [("error", _bound_text(change)) for change in bounded[:8]]
             lines += [("error", f"and {len(bounded) - 8:,} more, each within its bound")] * (len(bounded) > 8)
+        elif self.fidelity:  # the error of the weights is no guide here
+            lines.append(("model", f"{self.fidelity} on held-out text"))
         elif converted:
             lines += _error_lines(self.stats, converted)
         elif reasons := set(self.kept.values()) - {"as asked", "not floats", "not selected"}:
@@ -119,6 +122,7 @@ class Conversion:
         files = {
             key: getattr(self, key) for key in ("source", "target", "source_size", "target_size", "notes", "losses")
         }
+        files |= {"fidelity": self.fidelity._asdict()} if self.fidelity else {}
         return json.dumps(files | _measures(self.stats) | {"tensors": tensors}, indent=1, default=str)
 
     def __repr__(self) -> str:

@@ -36,7 +36,7 @@ def flushes(tensor: Converted) -> bool:
         if (largest := max(largest, float(np.abs(values).max(initial=0)))) >= survives:
             return False
     if largest and original.markers and isinstance(tensor.format, Format):  # the markers would pass for survivors
-        return not any(round_to(values, tensor.format, **vars(tensor.how)).any() for values in original.finite_slabs())
+        return not any(round_to(values, tensor.format, **tensor.how.mode).any() for values in original.finite_slabs())
     try:
         deque(tensor.quantize() if largest else (), maxlen=0)
     except QuantizeError as error:
@@ -80,6 +80,7 @@ def too_coarse(values: np.ndarray, layout: Layout, how: Rounding, max_error: flo
     unknown, back = np.zeros(len(values), bool), np.empty(values.shape, layout.value_dtype)
     if (
         how.seed is not None
+        or how.method == "search"
         or needs_extremes(layout)
         or layout.axis is not None
         or layout.height > 1
@@ -88,7 +89,7 @@ def too_coarse(values: np.ndarray, layout: Layout, how: Rounding, max_error: flo
         return unknown
     stack = Layout((len(values) * layout.rows, layout.row_length), layout.format)
     try:
-        encoder_for(stack, **vars(how), strict=False).round_trip(reader(values), 0, values.size, back.reshape(-1))
+        encoder_for(stack, **how.mode, strict=False).round_trip(reader(values), 0, values.size, back.reshape(-1))
     except QuantizeError:  # one of them has a value without a code
         return unknown
     with np.errstate(all="ignore"):

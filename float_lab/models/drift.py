@@ -31,33 +31,41 @@ def _missing(weight: torch.Tensor, exact: Seen | None, drifted: Seen) -> torch.T
     return missing * (drift.square().sum(1) <= 0.5 * x.square().sum(1))[:, None]
 
 # %% ../../nbs/models/15_drift.ipynb #4d189b60
+def _agreement(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    "For each row, the share of the sum of two estimates that is not noise."
+    total = (first + second).square()
+    say = 1 / total.sum(0).clamp(min=1e-300)
+    shared, whole = torch.avg_pool1d(torch.stack([4 * (first * second) @ say, total @ say]), 9, 1, 4)
+    return (shared / whole).nan_to_num().clamp(0, 1)[:, None]
+
+# %% ../../nbs/models/15_drift.ipynb #8f19960c
 class LayerSums:
     "The statistics of one layer, whose `weight` has a row for each output."
 
     def __init__(self, weight: torch.Tensor):
         self.weight, (outputs, inputs) = weight.detach().float(), weight.shape
-        self.gram, self.cross = self.weight.new_zeros(inputs, inputs), self.weight.new_zeros(inputs, outputs)
-        self.squares, self.count = 0.0, 0
+        self.gram, self.cross = self.weight.new_zeros(inputs, inputs), self.weight.new_zeros(2, inputs, outputs)
 
-    def add(self, exact: Seen | None, drifted: Seen) -> None:
-        "Take a batch, as the float model and the quantised one gave it to the layer."
-        y = drifted.inputs.float()
+    def add(self, exact: Seen | None, drifted: Seen, weights: torch.Tensor | None = None) -> None:
+        "Take a batch, as the float model and the quantised one gave it to the layer, and each example's weight."
+        roots = 1 if weights is None else weights.sqrt()[:, None]
+        y = drifted.inputs.float() * roots
         self.gram.addmm_(y.T, y)
-        self.count += len(y)
         if (missing := _missing(self.weight, exact, drifted)) is not None:
-            self.cross.addmm_(y.T, missing)
-            self.squares += missing.square().sum().item()
+            for cross, inputs, lacks in zip(
+                self.cross, y.tensor_split(2), (missing * roots).tensor_split(2), strict=True
+            ):
+                cross.addmm_(inputs.T, lacks)
 
     def aim(self) -> torch.Tensor:
         "The weight to round."
         if not (self.gram.isfinite().all() and self.cross.isfinite().all()):
             raise ValueError("its inputs have a NaN or an infinity: check the batches, or run the model in float32")
-        damping, damped = DAMPING * self.gram.diagonal().mean().item(), self.gram.clone()
-        if not (damping and self.cross.any()):
+        if not self.cross.any():
             return self.weight
-        damped.diagonal().add_(damping)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped))
-        change, free = inverse @ self.cross, len(inverse) - damping * inverse.trace().item()
-        explained = (change * self.cross).sum().item()
-        by_chance = free * max(self.squares - explained, 0) / max(self.count - free, 1e-3)
-        return self.weight + (1 - by_chance / explained) * change.T if explained > by_chance else self.weight
+        gram, cross = ((x.cpu() if x.is_mps else x).double() for x in (self.gram, self.cross))
+        squares, directions = torch.linalg.eigh(gram)
+        squares = (squares + DAMPING * squares.mean())[:, None]
+        first, second = directions.T @ cross
+        change = directions @ (_agreement(first / squares.sqrt(), second / squares.sqrt()) * (first + second) / squares)
+        return self.weight + change.T.float().to(self.weight.device)

@@ -18,13 +18,17 @@ from .loading import load
 
 # %% ../../nbs/models/11_fidelity.ipynb #161a35d8
 class Fidelity(NamedTuple):
-    "How closely a model follows the float model."
+    """How closely a model follows the float model. `measure` gives one, and so does a calibrated `convert`.
 
-    kl: float  # in nats, for each prediction
-    top1: float
-    perplexity: float | None  # None unless the model predicts each next token
-    float_perplexity: float | None
-    predictions: int
+    >>> print(models.Fidelity(0.05, 0.9, None, None, 1000))
+    KL divergence 0.05, top-1 agreement 90.0%, over 1,000 predictions
+    """
+
+    kl: float  # the mean KL divergence of its predictions from the float model's, in nats; 0 if they are the same
+    top1: float  # the share of predictions in which both models put the same class first
+    perplexity: float | None  # how surprised it is by the text; None unless the model predicts each next token
+    float_perplexity: float | None  # how surprised the float model is by that text
+    predictions: int  # how many predictions were compared, which leaves out padding
 
     def __str__(self) -> str:
         text = f"KL divergence {self.kl:.3g}, top-1 agreement {self.top1:.1%}"
@@ -67,9 +71,16 @@ def _sums(before: torch.Tensor, after: torch.Tensor, following: torch.Tensor) ->
 def measure(
     model: nn.Module,  # the float model
     other: Any,  # a module, or tensors to take the place of the model's: a dict such as `calibrate` gives, or a file
-    batches: Any,  # the inputs of each call: a tensor, a tuple of arguments or a dict of named ones
+    batches: Any,  # one batch or an iterable of them, each a tensor, a tuple of arguments or a dict of named ones
 ) -> Fidelity:
-    "Compare the predictions of two models on the same batches."
+    """Compare the predictions of two models on the same batches.
+
+    Raises `ValueError` if a model gives no logits, or has no place for one of the tensors.
+
+    >>> model = torch.nn.Linear(64, 10)
+    >>> models.measure(model, {"weight": fl.quantize(model.weight, "q8_0")}, torch.randn(100, 64)).kl < 0.001
+    True
+    """
     if not isinstance(other, nn.Module):
         if unexpected := load(changed := copy.deepcopy(model), other, strict=False).unexpected:
             raise ValueError(f"the model has no place for {len(unexpected)} of the tensors, such as {unexpected[0]!r}")

@@ -7,7 +7,7 @@ __all__ = ['trace']
 
 # %% ../../nbs/models/14_residuals.ipynb #2d08ba2b
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,15 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .batches import run_batch
-
-# %% ../../nbs/models/14_residuals.ipynb #226ebba0
-def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, tuple | list):
-            yield from _tensors(value)
-        elif isinstance(value, torch.Tensor):
-            yield value
+from .batches import run_batch, tensors_in
 
 # %% ../../nbs/models/14_residuals.ipynb #a5467a8e
 class _Watcher(TorchFunctionMode):
@@ -47,7 +39,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         out, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "").strip("_")
-        operands = [*_tensors([*args, *(kwargs or {}).values()])] if any(True for _ in _tensors([out])) else []
+        operands = [*tensors_in([*args, *(kwargs or {}).values()])] if any(True for _ in tensors_in([out])) else []
         is_sum = name in ("add", "radd", "iadd") and not kwargs and [x.shape for x in operands] == [out.shape] * 2
         for i, x in enumerate(operands):
             if x in self.makers and name == "dropout":

@@ -18,6 +18,7 @@ from .encoder import encode_range, encoder_for, narrow_parts
 from .first_pass import LONG_BLOCK, Extremes
 from .metrics import ErrorStats
 from .refusals import check_flush
+from .searched_fields import Search
 from ..schemes.layout import Layout
 from ..schemes.scheme import Scheme
 
@@ -33,9 +34,10 @@ class SlabQuantizer:
         seed: Seed = None,
         extremes: Extremes | None = None,
         stats: ErrorStats | None = None,  # gathers the error of the values whose codes have been given out
+        search: Search | None = None,  # for scales, in place of the scheme's own method
     ):
         self.layout, self.stats, self.seen = layout, stats, 0
-        self._encoder = encoder_for(layout, rounding, saturate, seed, True, extremes)
+        self._encoder = encoder_for(layout, rounding, saturate, seed, True, extremes, search=search)
         self._short_blocks = isinstance(layout.format, Scheme) and layout.block <= LONG_BLOCK
         self._flags = 0
         self._done = 0  # values whose codes have been given out
