@@ -69,11 +69,21 @@ website:
             - changelog.md
     - title: Formats
       contents:
-        - formats/index.md
-        - { section: Unscaled formats, contents: "formats/0[0-8]_*.md" }
+        - { text: Overview, href: formats/index.md }
+        - section: Unscaled formats
+          contents:
+            - formats/00_ieee.md
+            - formats/01_bfloat.md
+            - formats/02_tensorfloat.md
+            - formats/03_float24.md
+            - formats/04_fp8.md
+            - formats/05_fp8_variants.md
+            - formats/06_fp6_fp4.md
+            - formats/07_e8m0.md
+            - formats/08_p3109.md
         - section: Scaled schemes
           contents:
-            - schemes/00_index.md
+            - { text: Overview, href: schemes/00_index.md }
             - schemes/02_mx.md
             - schemes/03_nvfp4.md
             - schemes/04_scaled_fp8.md
