@@ -70,15 +70,15 @@ assert round(np.std(fl.round_to(w, "e4m3fn") - w) / np.std(fl.round_to(w, mine) 
 @pytest.mark.slow
 def test_the_commands_of_the_readme(tmp_path):
     import iris_sample_data
-    from test_llama_cpp import write_llama
+    from test_convert_methods import SMALL, llama_gguf
     from tiny_models import tiny
 
     # The files that stand for the reader's own.
     shutil.copy(Path(iris_sample_data.path, "A1B_north_america.nc"), tmp_path / "climate.nc")
     tiny().save_pretrained(tmp_path / "hf_model")
-    write_llama(tmp_path / "f16.gguf", 256)
+    llama_gguf(tmp_path / "f16.gguf", tiny(**SMALL))
     paste([block for block in snippets((ROOT / "README.md").read_text("utf-8")) if "sh" in block[0]], tmp_path)
-    assert {"demo", "small.nc", "out", "q4.gguf"} <= {path.name for path in tmp_path.iterdir()}
+    assert all(any(tmp_path.glob(made)) for made in ("demo", "small.nc", "out/config.json", "q4*.gguf"))
 
 
 @pytest.mark.slow
