@@ -115,7 +115,8 @@ def test_gguf_under_a_budget_beats_one_format_of_that_size(tmp_path, capsys):
     model.model.layers[0].mlp.down_proj.weight.data /= 8  # so that some tensors matter less
     source, found = llama_gguf(tmp_path / "in.gguf", model), []
     for name, options in [("one", "-f q5_0 --calibrate"), ("mixed", "-f q4_0,q5_0,q5_1,q8_0 --bits 5.5")]:
-        assert run(["convert", str(source), str(out := tmp_path / f"{name}.gguf"), "--json", *options.split()]) == 0
+        out = tmp_path / f"{name}.gguf"
+        assert run(["convert", str(source), str(out), "--json", *options.split()]) == 0
         report = json.loads(capsys.readouterr().out)
         theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=out.name, dtype=torch.float32)
         found.append((divergence(model, theirs), out.stat().st_size))

@@ -38,7 +38,7 @@ def fixed_parts(q):
 def optimal_brain(w, h, rounded):
     """Round a column, update the others by the inverse Hessian, and eliminate it. Also gives each column's cost."""
     w, costs = np.float64(w), np.empty(len(h))
-    inverse = np.linalg.inv(h + 0.03 * h.diagonal().mean() * np.eye(len(h)))
+    inverse = np.linalg.inv(h + 0.01 * h.diagonal().mean() * np.eye(len(h)))
     for j in np.argsort(-h.diagonal()):
         costs[j] = 1 / inverse[j, j]
         w -= np.outer(w[:, j] - rounded(w)[:, j], inverse[j] * costs[j])

@@ -339,3 +339,12 @@ def test_every_candidate(m, axis, gpu_mode):
     q = weight(130, 2080, "q4_0", axis)
     for kernel in choice.candidates(q.layout, m):
         check(q, m, kernel)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_code_book_of_256_entries(rows):
+    rng = np.random.default_rng(0)
+    scheme = fl.Scheme(fl.Codebook(np.sort(rng.normal(size=256))), block_size=64)
+    w, x = fl.quantize(rng.normal(size=(70, 256)), scheme), rng.standard_normal((rows, 256), np.float32)
+    assert np.array_equal(gpu.dequantize(gpu.tensor(w)).numpy(), w.dequantize())
+    assert np.allclose(gpu.linear(x, w).numpy(), x @ w.dequantize().T, atol=1e-4)

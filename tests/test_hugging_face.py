@@ -25,6 +25,9 @@ def check_runs(source, out, fmt, auto=transformers.AutoModelForCausalLM, inputs=
     """transformers computes with `out` what it does with a float checkpoint of our own rounded weights."""
     report, original = fl.convert(source, out, fmt, **options), fl.load(source)
     weights = {c.name: fl.round_to(original[c.name], c.format) if c.stats else original[c.name] for c in report}
+    for name, q in fl.load(out).items():
+        if getattr(q, "tensor_scale", None):  # which may be shared, and has a test of its own
+            weights[name] = np.asarray(fl.quantize(original[name], q.format, tensor_scale=q.tensor_scale))
     weights = {name: x for name, x in weights.items() if not name.endswith("input_scale")}
     (plain := out.with_name("plain")).mkdir(exist_ok=True)
     fl.save(plain / "model.safetensors", {name: np.asarray(x) for name, x in weights.items()}, overwrite=True)
@@ -52,10 +55,20 @@ FORMATS += " fp8_block64 fp8_block32x64 fp8_block128x128 mxfp4 mxfp6_e2m3 mxfp8 
 @pytest.mark.parametrize("fmt", ["nvfp4", *map(slow, FORMATS.split())])
 def test_transformers_runs_each_scheme(tmp_path, llama, fmt):
     report = check_runs(llama, tmp_path / "out", fmt)
-    assert any("vLLM" in note for note in report.notes) == (fmt == "nvfp4")
     assert [change.after for change in report if change.stats] == [fl.get_format(fmt).name] * 14
     assert report.kept["model.embed_tokens.weight"] == "an embedding"
     assert report.target_size == sum(path.stat().st_size for path in (tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize("options", [{}, {"max_error": 0.2}, pytest.param({"calibrate": True}, marks=pytest.mark.slow)])
+def test_the_layers_that_vllm_joins_share_a_tensor_scale(tmp_path, llama, options):
+    fl.convert(llama, tmp_path / "out", "nvfp4", **options)
+    stored, floats = fl.load(tmp_path / "out", raw=True), fl.load(llama)
+    for layers in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"], ["mlp.down"]):
+        names = [f"model.layers.1.{layer}_proj.weight" for layer in layers]
+        (scale,) = {stored[f"{name}_global_scale"].item() for name in names}
+        peak = max(abs(floats[name]).max() for name in names)
+        assert scale == pytest.approx(6 * 448 / peak, rel=1e-6 if names[1:] else 0.2)
 
 
 def test_a_bfloat16_model_gets_the_scales_that_it_runs_with(tmp_path):

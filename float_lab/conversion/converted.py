@@ -6,7 +6,7 @@
 __all__ = ['Rounding', 'precision_claims', 'changed_attributes', 'Converted', 'Calibrated']
 
 # %% ../../nbs/conversion/05_converted.ipynb #f7e4872c
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -101,6 +101,7 @@ class Converted(LazyArray):
     "`original` in another `layout`."
 
     stats: ErrorStats | None = None  # the error, once it has been measured
+    joined: Sequence[Original] = ()  # the tensors that it shares a tensor scale with, if any
 
     def __init__(
         self, original: Original, layout: Layout, how: Rounding, is_checked: bool = False, asked: Any = None
@@ -149,6 +150,12 @@ class Converted(LazyArray):
         "How its dataset is to be made, if the output is HDF5."
         return {"chunks": self.original.chunks}
 
+    @property
+    def shared_peak(self) -> float | None:
+        "The magnitude that its tensor scale is made for, if that scale is shared."
+        is_shared = self.joined and "tensor_scale" in self.target.parts
+        return max(each.peak for each in self.joined) if is_shared else None
+
     def quantize(self, first: int = SLAB, stats: ErrorStats | None = None) -> Iterator[Parts]:
         "The bytes of each part, for the `first` values and then for more and more. `stats` gathers their error."
         original = self.original
@@ -156,6 +163,8 @@ class Converted(LazyArray):
         extremes = Extremes(layout) if needs_extremes(layout) else None
         for read, count in original.readers(axis=layout.axis) if extremes else ():
             extremes.scan(read, count)  # type: ignore[union-attr]
+        if extremes and (peak := self.shared_peak):
+            extremes.peak = peak
         whole = cache(lambda: reader(original.values[...], layout.axis))  # only a search of wide blocks asks for it
         search = self.how.search(layout, self.name, lambda start, stop: whole()(start, stop))
         quantizer = SlabQuantizer(layout, **self.how.mode, extremes=extremes, stats=stats, search=search)

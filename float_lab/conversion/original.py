@@ -108,6 +108,11 @@ class Original:
                 start, size = start + size, min(2 * size, SLAB)
 
     @cached_property
+    def peak(self) -> float:
+        "The largest finite magnitude."
+        return max((float(np.abs(slab).max(initial=0)) for slab in self.finite_slabs()), default=0.0)
+
+    @cached_property
     def vector_kind(self) -> str | None:
         "Whether it is an axis or an index."
         return vector_kind(self.array.shape, self.finite_slabs())

@@ -215,7 +215,12 @@ class Planner:
             return "would end inside a byte"
         if not _keeps_gaps(original, fmt):
             return "has unwritten chunks, which that format would fill"
-        return Converted(original, layout, self.how, asked=asked.format)
+        return self._converted(original, layout, asked=asked.format)
+
+    def _converted(self, original: Original, layout: Layout, is_checked: bool = False, asked: Any = None) -> Converted:
+        step, names = Converted(original, layout, self.how, is_checked, asked), self.output.joined(original.array.name)
+        step.joined = [self.original(self.arrays[name]) for name in names if name in self.arrays]
+        return step
 
     def _smallest(self, stack: list["_Case"], bound: float) -> Iterator[tuple[str, Step]]:
         "For each of some tensors of one kind, the smallest format that is accurate enough."
@@ -237,13 +242,10 @@ class Planner:
             if self.output.refusal(stored_type_for(layout.format), layout.size):
                 continue
             for i in rows if values is None else rows[~too_coarse(values[rows], layout, self.how, bound)]:
-                trial = Converted(originals[i], layout, self.how, is_checked=True)
+                trial = self._converted(originals[i], layout, True)
                 if is_accurate(trial, bound) and (first.named or not ruins_vector(trial)):
                     left[i] = False
-                    yield (
-                        stack[i].name,
-                        Converted(self.original(originals[i].array, layout.format), layout, self.how, True),
-                    )
+                    yield stack[i].name, self._converted(self.original(originals[i].array, layout.format), layout, True)
         yield from ((stack[i].name, reason) for i in np.flatnonzero(left))
         for original in originals:
             original.held = None

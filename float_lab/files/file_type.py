@@ -124,6 +124,8 @@ class FileType:
     copies: Callable[[Any], bool] = lambda source: False  # whether it copies such a `Cargo.source` as it lies
     # The layout that it gives a tensor of a source `File` in place of the one asked for, or the reason to keep it.
     fit: Callable[[LazyArray, Layout, Any], Layout | str] = lambda array, layout, file: layout
+    # The names of the tensors that its runtimes join to the named one, so that they must share a tensor scale.
+    joined: Callable[[str], list[str]] = lambda name: []
     # Whether a target without a known suffix means this type, given the source `File` or None.
     claims: Callable[[Path, Any], bool] = lambda path, file: False
     entries: tuple[str, ...] = ()  # a folder with a file of one of these names is read through that file

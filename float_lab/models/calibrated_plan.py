@@ -26,6 +26,7 @@ from .placement import place
 from .sampling import longest
 from .sensitivity import sensitivities
 from .simulation import layers_of
+from ..quant.quantizing import quantize
 from ..schemes.layout import Layout
 
 # %% ../../nbs/models/22_calibrated_plan.ipynb #682d4c22
@@ -93,11 +94,12 @@ def calibrated(
         tick(1)
 
     def round_it(weight: Weight, sums: LayerSums | None) -> None:
-        layout = steps[names[weight]].target
+        layout, peak = (step := steps[names[weight]]).target, step.shared_peak
+        weight.tensor_scale = peak and quantize([peak], layout.format).tensor_scale
         weight.layout = Layout.of(layout.shape, layout.format, 0) if weight.is_transposed else layout
         weight.round(sums)
         assert weight.found is not None
-        steps[names[weight]] = Calibrated(steps[names[weight]], weight.found)
+        steps[names[weight]] = Calibrated(step, weight.found)
         tick(1)
 
     _check_budget(options, bits or 64)

@@ -31,6 +31,7 @@ class Weight:
 
     layout: Layout  # in which it is stored
     rows: Any = slice(None)  # for each stored row, the row of `matrix` that it is
+    tensor_scale: float | None = None  # if it is shared with other weights
     found: Quantized | None = None
 
     def __init__(self, tensor: torch.Tensor, layers: dict[str, Any]):
@@ -47,7 +48,8 @@ class Weight:
         try:
             aim, gram = (self.matrix, None) if sums is None else (sums.aim(), sums.gram)
             aim, method = aim[self.rows], "search" if isinstance(fmt, Scheme) else None
-            self.found = quantize(aim.T if self.is_transposed else aim, fmt, axis=axis, method=method, gram=gram)
+            how: Any = {"tensor_scale": self.tensor_scale, "saturate": True} if self.tensor_scale else {}
+            self.found = quantize(aim.T if self.is_transposed else aim, fmt, axis=axis, method=method, gram=gram, **how)
         except ValueError as error:
             raise type(error)(f"tensor {self.name!r}: {error}") from None
 

@@ -23,7 +23,7 @@ from ..schemes.layout import Layout
 from ..schemes.scheme import Scheme
 
 # %% ../../nbs/quant/13_error_feedback.ipynb #5f788aa6
-DAMPING = 0.03
+DAMPING = 0.01
 
 
 def _checked(gram: Any) -> np.ndarray:

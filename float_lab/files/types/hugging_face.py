@@ -173,11 +173,12 @@ def _copy_companions(file: Any, new: Path, target: Target, as_stored: bool) -> N
         ]
 
 # %% ../../../nbs/files/types/07_hugging_face.ipynb #9c502e5b
-def _has_unshared_scales(cargo: Cargo, schemes: Mapping[str, Scheme | None]) -> bool:
-    joined = (
-        m for m, scheme in schemes.items() if scheme and scheme.tensor_scale and m.endswith(("q_proj", "gate_proj"))
-    )
-    return any(f"{module}.weight" in cargo.changes for module in joined)
+_JOINED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa")
+
+
+def _joined(name: str) -> list[str]:
+    parent, _, layer = name.removesuffix(".weight").rpartition(".")
+    return [f"{parent}.{each}.weight" for layers in _JOINED if layer in layers for each in layers]
 
 
 def write_folder(target: Target, cargo: Cargo, shard_size: int | str | None = None) -> None:
@@ -191,8 +192,6 @@ def write_folder(target: Target, cargo: Cargo, shard_size: int | str | None = No
     )
     as_stored = attrs.pop(KEY, None)
     config = json.dumps(_config(cargo, schemes, as_stored, target.notes), indent=2) + "\n"
-    if _has_unshared_scales(cargo, schemes):
-        target.notes.append("each weight has its own tensor scale, which transformers reads rightly and vLLM does not")
     limit = SHARD_SIZE if shard_size is None else parse_size("shard_size", shard_size)
     with replacing_in(target.path, target.overwrite, _checkpoint_in, "config.json") as new:
         _copy_companions(cargo.file, new, target, bool(as_stored))
@@ -223,6 +222,7 @@ HUGGING_FACE = register(
         refusal=_refusal,
         options=("shard_size",),
         is_usual=_is_usual,
+        joined=_joined,
         fit=_fit,
         claims=_claims,
         rank=3,
