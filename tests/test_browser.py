@@ -117,6 +117,7 @@ def test_search_takes_words_in_any_order_and_puts_the_source_last(page, query, w
     assert any(wanted in link for link in found[:5]) and "internals/" not in found[0], found
 
 
+@pytest.mark.parametrize("query", ["qqqq", "(", "<b>qqqq</b>"])
 def test_search_can_find_nothing(page, query):
     results = search(page, "bf16")
     page.locator("input.aa-Input").fill(query)
