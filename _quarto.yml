@@ -50,6 +50,7 @@ website:
         - section: Quantise a model
           contents:
             - guides/07_model.md
+            - guides/12_calibration.md
             - guides/03_convert.md
         - section: Explore a format
           contents:
