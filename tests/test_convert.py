@@ -1,6 +1,7 @@
 """`fl.convert`: the bits, what is spared, the choice by error, and faults."""
 
 import dataclasses
+import io
 import json
 import os
 import subprocess
@@ -387,3 +388,10 @@ def test_an_output_that_is_the_source_is_named_as_that(tmp_path):
     with pytest.raises(FileExistsError, match="is the source"):
         fl.convert(path, path, "fp32")
     assert ("converted", "nothing, for these reasons") in fl.convert(path, tmp_path / "o.h5", {"w": "fp16"}).summary()
+
+
+def test_a_report_prints_into_a_pipe_on_windows(tmp_path, monkeypatch):
+    report = fl.convert({"w": np.eye(4)}, tmp_path / "a.h5", "bf16")
+    monkeypatch.setattr("sys.stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    print(report)
+    assert b" -> a.h5" in pipe.buffer.getvalue()

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import struct
 import subprocess
 import sys
@@ -185,7 +184,6 @@ fl.convert({f"w{i}": np.eye(256) for i in range(8)}, "out.h5", "q4_0")""",
 
 @pytest.fixture
 def lab_url(tmp_path):
-    pytest.importorskip("jupyterlab", reason='needs pip install ".[lab]"')
     cell = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None, "id": "a"}
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     notebook = {"nbformat": 4, "nbformat_minor": 5, "metadata": kernel}
@@ -210,56 +208,55 @@ def lab_url(tmp_path):
 
 
 @pytest.mark.slow
-def test_in_jupyterlab(lab_url, tmp_path):
-    driver = pytest.importorskip("playwright.sync_api", reason="needs pip install playwright, and Chromium")
-    expect = driver.expect
+def test_in_jupyterlab(lab_url, chromium, tmp_path):
+    from playwright.sync_api import expect
+
     expect.set_options(timeout=90_000)
-    with driver.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1400, "height": 1000}, permissions=["clipboard-read"])
+    page = chromium.new_page(viewport={"width": 1400, "height": 1000}, permissions=["clipboard-read"])
 
-        def control(label):
-            return page.get_by_label(label, exact=True)
+    def control(label):
+        return page.get_by_label(label, exact=True)
 
-        def shows(text):
-            expect(page.get_by_text(text)).to_be_visible()
+    def shows(text):
+        expect(page.get_by_text(text)).to_be_visible()
 
-        page.goto(lab_url)
-        shows("| Idle")
-        page.locator(".jp-Cell .cm-content").first.click()
-        page.keyboard.press("Shift+Enter")
-        shows("0.3 becomes 0.3125")
-        first_picture = page.locator("img.widget-image").get_attribute("src")
+    page.goto(lab_url)
+    shows("| Idle")
+    page.locator(".jp-Cell .cm-content").first.click()
+    page.keyboard.press("Shift+Enter")
+    shows("0.3 becomes 0.3125")
+    first_picture = page.locator("img.widget-image").get_attribute("src")
 
-        page.locator(".widget-hbox", has_text="mantissa bits").get_by_role("slider").press("ArrowRight")
-        shows("0.3 becomes 0.296875")
-        expect(page.locator("img.widget-image")).not_to_have_attribute("src", first_picture)
+    page.locator(".widget-hbox", has_text="mantissa bits").get_by_role("slider").press("ArrowRight")
+    shows("0.3 becomes 0.296875")
+    expect(page.locator("img.widget-image")).not_to_have_attribute("src", first_picture)
 
-        control("format").select_option("bf16")
-        control("number").fill("257")
-        shows("257.0 becomes 256.0")
-        page.get_by_title("bit 15, sign").click()
-        shows("code 0xC380 is -256.0")
-        control("code").fill("0x3F81")
-        expect(control("number")).to_have_value("1.0078125")
-        shows("fl.decode(0x3F81")
-        page.get_by_role("button", name="Copy", exact=True).click()
-        assert page.evaluate("navigator.clipboard.readText()") == 'fl.decode(0x3F81, "bf16")'
-        page.screenshot(path=tmp_path / "format.png")
+    control("format").select_option("bf16")
+    control("number").fill("257")
+    shows("257.0 becomes 256.0")
+    page.get_by_title("bit 15, sign").click()
+    shows("code 0xC380 is -256.0")
+    control("code").fill("0x3F81")
+    expect(control("number")).to_have_value("1.0078125")
+    shows("fl.decode(0x3F81")
+    page.get_by_role("button", name="Copy", exact=True).click()
+    assert page.evaluate("navigator.clipboard.readText()") == 'fl.decode(0x3F81, "bf16")'
+    page.screenshot(path=tmp_path / "format.png")
 
-        control("bias").fill("600")
-        control("bias").press("Enter")
-        shows("1.0078125 becomes inf")
-        expect(control("bias")).to_have_value("600")
+    control("bias").fill("600")
+    control("bias").press("Enter")
+    shows("1.0078125 becomes inf")
+    expect(control("bias")).to_have_value("600")
 
-        control("format").select_option("mxfp4")
-        shows("1.0078125 becomes 1.0")
-        expect(control("bias")).to_be_hidden()
-        page.screenshot(path=tmp_path / "scheme.png")
+    control("format").select_option("mxfp4")
+    shows("1.0078125 becomes 1.0")
+    expect(control("bias")).to_be_hidden()
+    page.screenshot(path=tmp_path / "scheme.png")
 
-        page.locator(".jp-Cell .cm-content").nth(1).click()
-        page.keyboard.press("Shift+Enter")
-        expect(page.locator(".jp-OutputArea progress")).to_be_attached()
-        page.screenshot(path=tmp_path / "progress.png")
-        expect(page.get_by_text("to q4_0")).to_be_attached()
-        expect(page.locator(".jp-OutputArea progress")).to_have_count(0)
+    page.locator(".jp-Cell .cm-content").nth(1).click()
+    page.keyboard.press("Shift+Enter")
+    expect(page.locator(".jp-OutputArea progress")).to_be_attached()
+    page.screenshot(path=tmp_path / "progress.png")
+    expect(page.get_by_text("to q4_0")).to_be_attached()
+    expect(page.locator(".jp-OutputArea progress")).to_have_count(0)
+    page.close()

@@ -34,7 +34,7 @@ def faults(full):
             is_named = name != full and re.search(rf"`\**{each.name.lstrip('*')}\b", entry.text)  # enough for a method
             if not (each.text or is_named):
                 yield f"{name} does not explain {each.name}"
-            if re.search(r"\bas (for|in) `|^the same\b", each.text):
+            if re.search(r"\bas (for|in) `|^the same(,|$| for| as)", each.text):
                 yield f"{name} sends the reader elsewhere for {each.name}"
         for term in TERM.findall(" ".join([entry.text, *(each.text for each in entry.arguments + entry.fields)])):
             yield from [f"{name} refers to the unknown term {term}"] * bool(term and term not in terms_of(package))

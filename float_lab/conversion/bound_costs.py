@@ -58,9 +58,18 @@ def _error_map(source: File, target: Path, name: str) -> np.ndarray:
 # %% ../../nbs/conversion/14_bound_costs.ipynb #8fa54a37
 @dataclass(repr=False)
 class BoundComparison:
-    "Size and error for each of several bounds. Index it by position."
+    """Size and error for each of several bounds, as `compare` gives them. It shows itself as a table.
 
-    rows: list[BoundCost]
+    Index it by position for a row, which has the `bound` as text, the `bits` that a value takes on disk, the
+    `Conversion` `report`, and a map of the `errors` of the variable whose name is `mapped`.
+
+    >>> field = 288 + np.random.default_rng(0).normal(size=(64, 64))
+    >>> table = fl.compare({"tas": field}, abs_error=[0.01, 0.5])
+    >>> table[0].bits > table[1].bits, table[1].report["tas"].stats.max_error <= 0.5
+    (True, True)
+    """
+
+    rows: list[BoundCost]  # a row for each bound, in the order in which they were given
 
     def __getitem__(self, index: int) -> BoundCost:
         return self.rows[index]
@@ -93,7 +102,7 @@ class BoundComparison:
         return pandas.DataFrame(self.records())
 
     def tables(self, worst: int = 1) -> list[tuple[list[str], list[list[str]]]]:
-        "The headers and the cells of its one table."
+        "The headers and the cells of its one table. `worst` is taken as a `Comparison` takes it, and has no effect."
         cells = [
             [
                 *(r["bound"], r["tensor"], f"{r['encoding']}, {r['compression']}", f"{r['bits']:.3g}"),

@@ -73,9 +73,25 @@ def _measures(stats: ErrorStats) -> dict[str, Any]:
 # %% ../../nbs/conversion/13_compare.ipynb #d20ba23e
 @dataclass(repr=False)
 class Comparison:
-    "Size and error for each of several formats. Index it by position or by format."
+    """Size and error for each of several formats, as `compare` gives them. It shows itself as a table.
 
-    rows: list[Row]
+    Index it by position or by [format] for a row, which has `format`, `bits` (for each value, scales included),
+    `nbytes`, `hdf5_nbytes` and the `ErrorStats` `stats`. For a file or a dict, a row also has `tensors`, the
+    `ErrorStats` of each. For a file, `kept` says why `convert` would keep a tensor, and `refused` why it would refuse
+    the file.
+
+    The column "in HDF5" is `hdf5_nbytes`. It is more than the size for a format such as e4m3fn, which takes an extra
+    bit there so that other readers get its values. The table also gives the [SNR], and counts the values that were
+    [flushed].
+
+    Raises `KeyError` for a format that was not compared.
+
+    >>> table = fl.compare(np.linspace(-1, 1, 256), ["bf16", "mxfp4"])
+    >>> table["mxfp4"].bits, table["bf16"].stats.max_error < 0.002
+    (4.25, True)
+    """
+
+    rows: list[Row]  # a row for each format, in the order in which they were given
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
@@ -122,31 +138,21 @@ class Comparison:
         return pandas.DataFrame(self.records()).set_index("format")
 
     def plot(self, ax: Any = None) -> Any:
-        "Error against size."
+        "Plot error against size, in the matplotlib axes `ax` or in a new figure."
         from float_lab.tools.plots_error import plot_comparison
 
         return plot_comparison(self, ax=ax)
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         "The headers and the cells of the table, as text."
-        headers = [
-            "format",
-            "bits",
-            "size",
-            "in HDF5",
-            "SNR dB",
-            "relative error",
-            "largest error",
-            "overflowed",
-            "flushed",
-        ]
-        return headers, [
+        errors = ["SNR dB", "relative error", "largest error", "overflowed", "flushed"]
+        return ["format", "bits", "size", "in HDF5", *errors], [
             [row.format.name, f"{row.bits:.4g}", size_text(row.nbytes), size_text(row.hdf5_nbytes), *_cells(row.stats)]
             for row in self.rows
         ]
 
     def worst_table(self, count: int = 3) -> tuple[list[str], list[list[str]]]:
-        "The errors of each format's worst tensors. It has no rows for a single array."
+        "The headers and the cells for the `count` worst tensors of each format. A single array gives no rows."
         cells = [
             [row.format.name, name, f"{s.rms_over_std:.3g}", *_cells(s)]
             for row in self.rows
@@ -166,7 +172,7 @@ class Comparison:
         return ["convert would", "in"], [[text, ", ".join(names)] for text, names in notes.items()]
 
     def tables(self, worst: int = 1) -> list[tuple[list[str], list[list[str]]]]:
-        "Those of the three tables that have rows."
+        "Those of the three tables that have rows. The second lists as many tensors for each format as `worst` says."
         return [table for table in (self.table(), self.worst_table(worst), self.notes_table()) if table[1]]
 
     def __repr__(self) -> str:

@@ -17,7 +17,16 @@ from typing import Any
 from .plan import SPARED
 from ..core.format import Format
 from ..display.html import card_html, folded_table_html
-from ..display.text import bits_text, json_number, plural, printable, shape_text, size_text, table_text
+from float_lab.display.text import (
+    bits_text,
+    for_stdout,
+    json_number,
+    plural,
+    printable,
+    shape_text,
+    size_text,
+    table_text,
+)
 from ..formats.ieee import fp16, fp32
 from ..hdf5.datatypes.mapping import hdf5_type, is_netcdf
 from ..quant.metrics import ErrorStats
@@ -44,15 +53,26 @@ class Change:
 # %% ../../nbs/conversion/11_report.ipynb #d0885cd1
 @dataclass(repr=False)
 class Conversion:
-    "The result of `fl.convert`. It shows itself as a report; index it by a tensor's name for its `Change`."
+    """The result of `fl.convert`. It shows itself as a report.
 
-    source: Path
-    target: Path
-    source_size: int
-    target_size: int
-    is_hdf5: bool
+    Index it by a tensor's name, or loop over it, for what became of each. That has the tensor's `name` and `shape`, the
+    names of its types `before` and `after`, `nbytes_before` and `nbytes`, its new `format`, and any `bound`. It also
+    has either the `ErrorStats` `stats`, or in `kept` the reason why it was left as it was.
+
+    Raises `KeyError` for a name that the source lacks.
+
+    >>> report = fl.convert({"w": np.eye(32), "step": np.arange(3)}, "a.h5", "mxfp4")
+    >>> report["w"].after, report["w"].stats.max_error, report.kept
+    ('mxfp4', 0.0, {'step': 'not floats'})
+    """
+
+    source: Path  # the file that was read
+    target: Path  # the file or folder that was written
+    source_size: int  # the bytes of the source, with all its shards
+    target_size: int  # the bytes that were written
+    is_hdf5: bool  # whether the target is an HDF5 or netCDF-4 file
     is_netcdf: bool  # whether it also has dimension scales
-    tensors: dict[str, Change]
+    tensors: dict[str, Change]  # what became of each tensor, by its name
     notes: list[str] = field(default_factory=list)  # what else had to change, such as a fill value
     losses: list[str] = field(default_factory=list)  # what the output could not take over
     is_newer: bool = False  # whether the source's own structures may need a later HDF5 than 1.10
@@ -126,7 +146,7 @@ class Conversion:
         return json.dumps(files | _measures(self.stats) | {"tensors": tensors}, indent=1, default=str)
 
     def __repr__(self) -> str:
-        return f"{printable(self._title)}\n" + table_text([], [("", *line) for line in self.summary()])
+        return for_stdout(f"{printable(self._title)}\n" + table_text([], [("", *line) for line in self.summary()]))
 
     def _repr_html_(self) -> str:
         lines: dict[str, str] = defaultdict(str)

@@ -107,6 +107,7 @@ def entry_of(thing: Any, package: str) -> Entry:
             node, lines = _source_of(base)
             for each in _arguments(node, lines, {}) if node else ():
                 fields[each.name] = each if each.text else fields.get(each.name, each)
+                members.pop(each.name, None)  # a field takes the place of an inherited property
             members |= dict(_members(base))
         arguments = entry_of(thing.__init__, package).arguments
     elif inspect.isfunction(inspect.unwrap(thing)) and (found := _source_of(thing))[0]:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Tick', 'IN_ASCII', 'number_text', 'size_text', 'plural', 'shape_text', 'bits_text', 'attr_text', 'printable',
-           'json_number', 'table_text', 'progress_bar']
+           'json_number', 'table_text', 'for_stdout', 'progress_bar']
 
 # %% ../../nbs/display/01_text.ipynb #37fac6f4
 import codecs
@@ -98,6 +98,12 @@ def _in_ascii(error: Any) -> tuple[bytes, int]:
 
 
 codecs.register_error(IN_ASCII, _in_ascii)
+
+
+def for_stdout(text: str) -> str:
+    "`text` such that `print` can write it, whatever the encoding of standard output."
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, IN_ASCII).decode(encoding)
 
 # %% ../../nbs/display/01_text.ipynb #870aa95d
 class _NotebookBar:

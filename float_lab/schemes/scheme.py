@@ -53,15 +53,15 @@ class Scheme:
     (4.25, 136)
     """
 
-    element: Element
-    scale: Format
-    block_size: int | str | tuple[int, int]
+    element: Element  # what each value is stored as
+    scale: Format  # what each scale is stored as
+    block_size: int | str | tuple[int, int]  # the values under one scale
     decoding: str  # which terms a value has: scaled, symmetric, zero_point, float_zero or minimum
-    tensor_scale: bool
-    sub_scale: Integer | None
-    super_block: int | None
+    tensor_scale: bool  # whether a float32 for the whole tensor multiplies the scales
+    sub_scale: Integer | None  # with two levels of scales, the integer by which each block multiplies `scale`
+    super_block: int | None  # with two levels, the values under one `scale`
     rule: str = field(compare=False)  # how `quantize` chooses scales by default
-    method: str = field(compare=False)
+    method: str = field(compare=False)  # `"rule"` or `"search"`: how `quantize` chooses scales by default
     name: str = field(compare=False)
 
     def __init__(

@@ -14,6 +14,11 @@ from float_lab.display.help import TERM, Argument, entry_of, terms_of
 PACKAGES = {"float_lab": "fl", "float_lab.gpu": "gpu", "float_lab.models": "models"}
 IMPORTS = {"fl": "import float_lab as fl", "gpu": "from float_lab import gpu", "models": "from float_lab import models"}
 OPTIONS = "toc-expand: true\ncode-overflow: wrap\nfrom: markdown-smart"  # a choice keeps its straight quotes
+# Members that other modules of the package need, and users do not.
+INTERNAL = re.compile(
+    r"Layout\.(check_count|shaped|leads|whole_runs|groups_in|run_of_blocks|matrix_rows)|Writer\.(write|packed|plain)"
+    r"|\w+\.(checked_method|for_input|magnitude_mask|nan_is_negative_zero|grid|data_size)|ErrorStats\.of"
+)
 # A name goes under the first heading whose pattern fits its module.
 SECTIONS = {
     "Formats and schemes": r"core\.(format|element)|formats|schemes",
@@ -88,7 +93,9 @@ def entry(package: str, name: str, address: str) -> str:
         parts += [f"```python\n{signature}\n```", *definition_list(argument_rows(found.arguments))]
     parts += definition_list(argument_rows(found.fields), "Attributes")
     parts += [*(text.replace("Raises", "**Raises**", 1) for text in raises), example(found.example)]
-    members = [member_row(*each, package) for each in found.members.items()]
+    members = [
+        member_row(*each, package) for each in found.members.items() if not INTERNAL.fullmatch(f"{name}.{each[0]}")
+    ]
     return "\n\n".join(parts + definition_list(members, "Methods and properties"))
 
 
