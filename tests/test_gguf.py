@@ -202,6 +202,11 @@ def test_an_error_bound_chooses_among_the_types_of_gguf(tmp_path):
     assert report.kept == {"norm.weight": "llama.cpp needs its type"}
 
 
+def test_an_alignment_that_no_reader_takes_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="only a power of two"):
+        fl.save(tmp_path / "a.gguf", {"w": np.ones(4, "f4")}, {"general.architecture": "x", "general.alignment": 24})
+
+
 def test_refusals_leave_the_old_file(tmp_path, monkeypatch):
     source = write_gguf(tmp_path / "a.gguf", {"a.weight": normal(2, 32), "b.weight": normal(2, 32) * 1e30})
     (path := tmp_path / "old.gguf").write_text("old")

@@ -58,16 +58,16 @@ Options = Mapping[str, list[Converted]]
 
 def _check_budget(options: Options, bits: float) -> None:
     least = sum(min(step.target.nbytes for step in steps) for steps in options.values())
-    if (least := 8 * least / sum(steps[0].size for steps in options.values())) > bits:
+    if (least_bits := 8 * least / sum(steps[0].size for steps in options.values())) > bits:
         raise ValueError(
-            f"the smallest formats that the output has for these tensors take {least:.3f} bits a value, "
+            f"the smallest formats that the output has for these tensors take {least_bits:.3f} bits a value, "
             f"which is more than {bits:g}"
         )
 
 
 def _within_budget(options: Options, found: Mapping[str, list[float]], bits: float) -> dict[str, Converted]:
     sizes = {name: [step.target.nbytes for step in steps] for name, steps in options.items()}
-    blind = {
+    blind: dict[str, list[float]] = {
         name: [-size * (8 * size <= bits * options[name][0].size) * 1e30 for size in sizes[name]] for name in sizes
     }
     budget = bits / 8 * sum(steps[0].size for steps in options.values())
@@ -86,15 +86,20 @@ def calibrated(
     "The step for each tensor, and how closely the result follows the source."
 
     def checked(label: str, total: int) -> Tick:
+        def tick_or_stop(count: float) -> None:
+            checkpoint()
+            tick(count)
+
         tick = stage(label, total)
-        return lambda count: (checkpoint(), tick(count))[1]
+        return tick_or_stop
 
     def choose(weight: Weight, sums: LayerSums | None) -> None:
         found[names[weight]] = costs(weight, sums, [step.target for step in options[names[weight]]], gradients)
         tick(1)
 
     def round_it(weight: Weight, sums: LayerSums | None) -> None:
-        layout, peak = (step := steps[names[weight]]).target, step.shared_peak
+        step = steps[names[weight]]
+        layout, peak = step.target, step.shared_peak
         weight.tensor_scale = peak and quantize([peak], layout.format).tensor_scale
         weight.layout = Layout.of(layout.shape, layout.format, 0) if weight.is_transposed else layout
         weight.round(sums)

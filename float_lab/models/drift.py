@@ -63,9 +63,9 @@ class LayerSums:
             raise ValueError("its inputs have a NaN or an infinity: check the batches, or run the model in float32")
         if not self.cross.any():
             return self.weight
-        gram, cross = ((x.cpu() if x.is_mps else x).double() for x in (self.gram, self.cross))
-        squares, directions = torch.linalg.eigh(gram)
-        squares = (squares + DAMPING * squares.mean())[:, None]
+        gram, cross = (x.cpu() if x.is_mps else x for x in (self.gram, self.cross))  # Apple's GPUs have no float64
+        squares, directions, cross = (x.double() for x in (*torch.linalg.eigh(gram), cross))
+        squares = (squares.clamp(min=0) + DAMPING * squares.mean())[:, None]
         first, second = directions.T @ cross
         change = directions @ (_agreement(first / squares.sqrt(), second / squares.sqrt()) * (first + second) / squares)
         return self.weight + change.T.float().to(self.weight.device)

@@ -6,8 +6,10 @@
 __all__ = ['SEQUENCES', 'LENGTH', 'load_language_model', 'text_for']
 
 # %% ../../nbs/models/21_language_model.ipynb #e23497e4
+import inspect
+import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +38,8 @@ def _loading(file: File) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         own = {"gguf_file": path.name} if "GGUF" in file.kind else {}
         safe = {"trust_remote_code": False, "local_files_only": True}
-        yield transformers, {"pretrained_model_name_or_path": str(path.parent), **safe, **own}
+        with redirect_stderr(io.StringIO()):  # its reader of GGUF has a progress bar without a switch
+            yield transformers, {"pretrained_model_name_or_path": str(path.parent), **safe, **own}
     except (OSError, ValueError, KeyError, NotImplementedError) as error:
         why = "its architecture needs code of its own, which is never run" if "custom code" in str(error) else error
         raise ValueError(f"transformers cannot load {file.path} for calibration: {str(why).splitlines()[0]}") from error
@@ -96,12 +99,20 @@ def _from_text(file: File, path: Path, length: int) -> torch.Tensor:
         [start + tokens[at : at + length] for at in range(0, len(tokens), len(tokens) // count)[:count]]
     )
 
+# %% ../../nbs/models/21_language_model.ipynb #3ceccd45
+def _spread(model: Any, tokens: torch.Tensor) -> list[dict[str, torch.Tensor]]:
+    inputs, (count, length) = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}, tokens.shape
+    if "position_ids" in inspect.signature(model.forward).parameters:
+        jumps = torch.linspace(0, longest(model, 2048) - length, count).long()
+        inputs["position_ids"] = torch.arange(length) + jumps[:, None] * (torch.arange(length) >= 16)
+    return [{name: x[at : at + 2] for name, x in inputs.items()} for at in range(0, count, 2)]
 
-def text_for(model: Any, file: File, path: Any, tick: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+
+def text_for(model: Any, file: File, path: Any, tick: Any) -> tuple[list[Any], list[torch.Tensor]]:
     "Batches to calibrate on, and others to measure on: from the text file `path`, or from the model if that is None."
     if path is None:
         tokens = torch.cat(sample_tokens(model, SEQUENCES, LENGTH, progress=tick))
     else:
         tokens = _from_text(file, absolute(path), longest(model, LENGTH))
     is_held = torch.arange(len(tokens)) % 9 == 8
-    return [*tokens[~is_held].split(4)], [*tokens[is_held].split(4)]
+    return _spread(model, tokens[~is_held]), [*tokens[is_held].split(2)]

@@ -16,7 +16,7 @@ import logging
 import re
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,6 +26,7 @@ from typer import Argument, Option
 
 import float_lab as fl
 from ..display.text import IN_ASCII, printable, table_text
+from .cli_values import bound_list, by_pattern, fraction, listed_names, one_bound
 
 # %% ../../nbs/tools/09_cli.ipynb #f6e60f46
 app = typer.Typer(
@@ -93,7 +94,7 @@ def show(
     "Show a format, or what formats make of a number."
     from float_lab.tools.cli_output import show_text
 
-    print(show_text([*what, *_names(format)], rounding))
+    print(show_text([*what, *listed_names(format)], rounding))
 
 
 @app.command()
@@ -123,13 +124,13 @@ def compare(
     from float_lab.tools.cli_output import compare_file
 
     options: dict[str, Any] = {
-        "formats": _names(format) or None,
+        "formats": listed_names(format) or None,
         "method": method,
         "rounding": rounding,
         "saturate": saturate,
         "seed": seed,
     }
-    options |= {"abs_error": _bound_list("--abs-error", abs_error), "rel_error": _bound_list("--rel-error", rel_error)}
+    options |= {"abs_error": bound_list("--abs-error", abs_error), "rel_error": bound_list("--rel-error", rel_error)}
     options |= {name: value for name, value in (("compress", compress), ("rechunk", rechunk)) if value}
     with fl.open(file, follow_external) as tensors:
         found = compare_file(tensors, plot, force, options | {"only": only or None})
@@ -207,10 +208,10 @@ def convert(
     report = fl.convert(
         source,
         target,
-        _by_pattern(format, _names),
-        max_error=None if max_error is None else _fraction("--max-error", max_error),
-        abs_error=_by_pattern(abs_error, partial(_one_bound, "--abs-error")),
-        rel_error=_by_pattern(rel_error, partial(_one_bound, "--rel-error")),
+        by_pattern(format, listed_names),
+        max_error=None if max_error is None else fraction("--max-error", max_error),
+        abs_error=by_pattern(abs_error, partial(one_bound, "--abs-error")),
+        rel_error=by_pattern(rel_error, partial(one_bound, "--rel-error")),
         method=method,
         imatrix=imatrix,
         calibrate=text or calibrate,
@@ -283,48 +284,6 @@ def devices(as_json: Json = False) -> None:
     print(
         json.dumps([dataclasses.asdict(report) for report in reports], indent=1) if as_json else devices_text(reports)
     )
-
-# %% ../../nbs/tools/09_cli.ipynb #1e52448a
-def _names(given: list[str] | None) -> list[str]:
-    return [name for names in given or () for name in names.split(",") if name.strip()]
-
-
-def _fraction(option: str, text: str) -> float:
-    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) *(%?)", text.strip().lower())
-    if not match or (match[2] and option == "--abs-error"):
-        raise ValueError(f"{option} takes a number such as 0.01{' or 1%' * (option != '--abs-error')}, not {text!r}")
-    return float(match[1]) / (100 if match[2] else 1)
-
-# %% ../../nbs/tools/09_cli.ipynb #7749a2ac
-def _by_pattern(given: list[str] | None, parse: Callable[[list[str]], Any]) -> Any:
-    "What the texts of a repeated option say: one value, or one for each pattern."
-    texts = [
-        each for text in given or () for each in (re.split(",(?=[^,=]+=)", text) if text.count("=") > 1 else [text])
-    ]
-    parts = [text.rpartition("=") for text in texts]
-    general = [value for _, sign, value in parts if not sign]
-    found = {"*": parse(general)} if general else {}
-    for pattern, _, value in (part for part in parts if part[1]):
-        found.pop(pattern.strip(), None)  # a pattern that is given twice takes its later place
-        found[pattern.strip()] = parse([value])
-    return found if len(general) < len(parts) else found.get("*")
-
-
-def _one_bound(option: str, texts: list[str]) -> float:
-    if len(texts) > 1:
-        raise ValueError(f"{option} is given twice for all tensors: write NAME={texts[1]} for one of them")
-    return _fraction(option, texts[0])
-
-
-def _bound_list(option: str, given: list[str] | None) -> list[Any] | None:
-    "The bounds to compare. With patterns, each has one bound, or one for every row."
-    found = _by_pattern(given, lambda texts: [_fraction(option, text) for text in _names(texts)])
-    if not isinstance(found, dict):
-        return found
-    count = max(map(len, found.values()))
-    if {*map(len, found.values())} - {1, count}:
-        raise ValueError(f"{option} needs one bound, or the same number of them, for each pattern")
-    return [{pattern: bounds[row % len(bounds)] for pattern, bounds in found.items()} for row in range(count)]
 
 # %% ../../nbs/tools/09_cli.ipynb #67e6841e
 def run(arguments: Sequence[str]) -> int:

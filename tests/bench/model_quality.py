@@ -67,7 +67,7 @@ def judge(group, source, path, tool, case):
     group.add_facts(case, tool=tool, bits=bits, size=path.stat().st_size, kl=found)
 
 
-def in_llama_cpp(name, formats, bits, searched=()):
+def in_llama_cpp(name, formats, budgets):
     source, out, group = prepared(name), folder / "out.gguf", Group("calibration", f"{name} in llama.cpp")
     imatrix, how = source.with_suffix(".imatrix.gguf"), {"keep": "token_embd", "overwrite": True}
     for fmt in formats:
@@ -75,19 +75,17 @@ def in_llama_cpp(name, formats, bits, searched=()):
         judge(group, source, out, "llama-quantize --imatrix", fmt)
         fl.convert(source, out, fmt, calibrate=True, **how)
         judge(group, source, out, "float_lab --calibrate", fmt)
-    fl.convert(source, out, bits=bits, **how)
-    judge(group, source, out, "float_lab --bits", f"{bits} bits")
-    for fmt in searched:
-        fl.convert(source, out, fmt, imatrix=imatrix, **how)
-        judge(group, source, out, "float_lab --imatrix", fmt)
+        if fmt in budgets:
+            fl.convert(source, out, bits=budgets[fmt], **how)
+            judge(group, source, out, "float_lab --bits", f"{budgets[fmt]} bits")
 
 
 def smollm2():
-    in_llama_cpp(SMOL, ["q4_0", "iq4_nl", "q5_0"], 4.5, ["q4_0"])
+    in_llama_cpp(SMOL, ["q4_0", "iq4_nl", "q5_0"], {})
 
 
 def gpt2():
-    in_llama_cpp(GPT2, ["q4_k", "q4_0", "iq4_xs", "q3_k"], 4.25)
+    in_llama_cpp(GPT2, ["q4_k", "iq4_xs", "q3_k"], {"iq4_xs": 4.25})
 
 
 def nvfp4():
@@ -96,7 +94,7 @@ def nvfp4():
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     texts = {k: torch.tensor(tokenizer(text).input_ids[:4096]).view(8, 1, 512) for k, text in TEXTS.items()}
-    for tool, how in [("", {}), (" --method search", {"method": "search"}), (" --calibrate", {"calibrate": True})]:
+    for tool, how in [("", {}), (" --calibrate", {"calibrate": True})]:
         fl.convert(source, folder / "nvfp4", "nvfp4", overwrite=True, **how)
         other = transformers.AutoModelForCausalLM.from_pretrained(folder / "nvfp4")
         found = {label: models.measure(model, other, [*tokens]).kl for label, tokens in texts.items()}

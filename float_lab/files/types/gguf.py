@@ -175,6 +175,8 @@ def write_gguf(target: Target, cargo: Cargo) -> None:
         raise ValueError(f"{target.path.name} names one file of a split model, and a model is written whole")
     _check_metadata(attrs := cargo.flat_attrs(target.losses))
     alignment, record = _alignment(attrs), record_in(attrs)
+    if alignment.bit_count() != 1:
+        raise ValueError(f"general.alignment is {alignment}, and llama.cpp takes only a power of two, such as 32")
     entries = {name: _entry_in(cargo, name, record) for name in cargo.arrays}
     header = metadata_bytes(_described(attrs, cargo, entries))
     header, offset = [struct.pack("<4sIQQ", b"GGUF", 3, len(entries), len(header)), *header], 0
