@@ -6,7 +6,6 @@
 __all__ = ['Stored', 'report_of']
 
 # %% ../../nbs/conversion/17_changes.ipynb #536b8459
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace

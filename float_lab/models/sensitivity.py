@@ -85,6 +85,15 @@ def _backward(model: nn.Module, batch: Any, index: int, found: Mapping[nn.Module
             warnings.warn(f"all examples count the same, because the model has no gradient: {error}", stacklevel=2)
 
 
+def _consolidate(index: int, found: Iterable[Sensitivity]) -> None:
+    "Move a batch's weights into one tensor. Strewn among the freed activations, they keep those from being reused."
+    places = [(own.examples, key) for own in found for key in own.examples if key[0] == index]
+    if shapes := [examples[key].shape for examples, key in places]:
+        whole = torch.cat([examples.pop(key).flatten() for examples, key in places])
+        for (examples, key), shape, part in zip(places, shapes, whole.split([s.numel() for s in shapes]), strict=True):
+            examples[key] = part.view(shape)
+
+
 def sensitivities(
     model: nn.Module, layers: Iterable[nn.Module], batches: list[Any], tick: Callable[[int], Any] = int
 ) -> dict[nn.Module, Sensitivity]:
@@ -92,5 +101,6 @@ def sensitivities(
     found = {layer: Sensitivity() for layer in layers}
     for index, batch in enumerate(batches):
         _backward(model, batch, index, found)
+        _consolidate(index, found.values())
         tick(1)
     return found
