@@ -451,6 +451,7 @@ SOURCES = {
 def test_chunks_and_compression_are_kept(tmp_path, codec, asked):
     values = smooth(50, 70, 9) - 288
     with h5py.File(tmp_path / "in.h5", "w") as file:
+        hdf5plugin.register("blosc")  # in place of netCDF4's, which h5py may have found first and cannot write with
         file.create_dataset("t", data=values, chunks=(16, 32, 4), **SOURCES[codec])
     report = fl.convert(tmp_path / "in.h5", tmp_path / "out.h5", **asked)
     with h5py.File(tmp_path / "out.h5") as file:
