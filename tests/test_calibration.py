@@ -65,7 +65,11 @@ def test_only_causal_models_have_a_perplexity_and_bad_input_is_named():
     with pytest.raises(ValueError, match="no examples"):
         measure(masked, masked, [])
     with pytest.raises(TypeError, match="not text"):
-        measure(masked, masked, "some text")
+        measure(masked, masked, ["some text"])
+    segmenter, images, ruin = nn.Conv2d(3, 5, 1), torch.randn(8, 3, 6, 6), {"bias": np.float32([50, 0, 0, 0, 0])}
+    with pytest.raises(ValueError, match="which axis"):
+        measure(segmenter, ruin, images)
+    assert measure(segmenter, ruin, images, axis=1).kl > 20
 
 
 def test_samples_follow_the_model_whatever_its_settings():

@@ -155,6 +155,7 @@ def test_experts_that_transformers_merges_are_reported(tmp_path):
     saved(tmp_path / "in", "mixtral", num_local_experts=2)
     report = fl.convert(tmp_path / "in", tmp_path / "out.h5", ["int3", "q4_0", "q8_0"], bits=4.6)
     assert report.notes[0].startswith("7 tensors, such as") and "had no calibration" in report.notes[0]
+    assert report.fidelity is None and "KL" not in str(report)
     assert {change.after for change in report if "experts" in change.name} == {"q4_0"}
 
 
@@ -174,3 +175,5 @@ def test_what_cannot_be_calibrated_is_named(tmp_path):
     ]:
         with pytest.raises((ValueError, FileNotFoundError), match=message):
             fl.convert(source, tmp_path / "out.h5", "q4_0", **{"calibrate": True} | options)
+    with pytest.raises(FileNotFoundError, match="cannot write in the folder"):  # before the model is even loaded
+        fl.convert(bert, tmp_path / "missing/out.h5", "q4_0", calibrate=True)

@@ -127,6 +127,8 @@ QWEN = EXPERTS | dict(moe_intermediate_size=64, shared_expert_intermediate_size=
         ("gpt2", {}, "int4", "a Conv1D"),
         ("gpt_neo", {"attention_types": [[["global"], 2]]}, "int4", "an embedding"),
         ("phi3", {"pad_token_id": 0}, "int4", "an embedding"),
+        *((kind, {}, "int4", "in an architecture") for kind in ("mamba", "gpt_bigcode")),
+        *((kind, {}, "fp8_row", "an embedding") for kind in ("mamba", "gpt_bigcode")),
         *(("mixtral", EXPERTS, fmt, "a router") for fmt in ("int4", "int8_row", "fp8_row", "fp8_tensor", "mxfp4")),
         *(("mixtral", EXPERTS, fmt, "an expert") for fmt in ("int4_asym", "nvfp4", "mxfp8", "fp8_block32")),
         ("qwen2_moe", QWEN, {"*": "int8", "*.experts.*": "int4"}, "a router"),
@@ -137,7 +139,7 @@ def test_other_language_models(tmp_path, kind, settings, fmt, kept):
     tiny(kind, torch.bfloat16 if fmt == "mxfp8" else torch.float32, **settings).save_pretrained(tmp_path / "in")
     report = check_runs(tmp_path / "in", tmp_path / "out", fmt)
     assert any(reason.startswith(kept) for reason in report.kept.values())
-    assert kind == "gpt2" or sum(change.stats is not None for change in report) >= 8
+    assert kept in ("a Conv1D", "in an architecture") or sum(change.stats is not None for change in report) >= 8
 
 
 @pytest.mark.slow

@@ -156,7 +156,7 @@ def convert(
     method: str | None = None,
     imatrix: str | os.PathLike[str] | None = None,  # a file from `llama-imatrix`, which weights a search for scales
     # For a causal language model in a Hugging Face folder or a GGUF file: choose the codes that change its predictions
-    # least. True uses text that the model writes itself, and a path that UTF-8 file. It needs the extra `calibrate`.
+    # least. With True the model writes its own text; a path names a text file in UTF-8. It needs the extra `calibrate`.
     calibrate: bool | str | os.PathLike[str] = False,
     # Calibrate, and mix formats so that the converted tensors take at most this many bits a value, scales included.
     bits: float | None = None,

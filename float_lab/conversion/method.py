@@ -7,6 +7,7 @@ __all__ = ['wished_formats', 'check_bounds', 'check_method', 'calibrated_steps']
 
 # %% ../../nbs/conversion/16_method.ipynb #549ec589
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,6 +35,7 @@ def _formats(
     if max_error is None and bits is None and len(named) != 1:
         raise ValueError(
             "give one format (--format), an error bound (--max-error, --abs-error or --rel-error) or a size (--bits)"
+            + ". Several formats need --max-error or --bits to choose among them" * bool(named)
         )
     if len(named) == 1 and str(named[0]).strip().lower() == "same":
         return []
@@ -81,10 +83,14 @@ def check_method(how: Rounding, imatrix: Any, calibrate: Any, bits: float | None
         raise ValueError(f"bits is the mean number of bits a value, such as 4.25, not {bits}")
     if imatrix is not None and how.method == "rule":
         raise ValueError('an importance matrix has no effect under method="rule": leave out one of them')
-    if (calibrate or bits) and (has_bound or imatrix is not None or how.rounding or how.method == "rule"):
-        raise ValueError(
-            "calibration chooses the codes by itself: leave out the error bound, imatrix, rounding and method"
-        )
+    others = {
+        "the error bound": has_bound,
+        "imatrix": imatrix,
+        "rounding": how.rounding,
+        "method": how.method == "rule",
+    }
+    if (calibrate or bits) and (given := [name for name, value in others.items() if value]):
+        raise ValueError(f"calibration chooses the codes by itself: leave out {' and '.join(given)}")
     if isinstance(calibrate, str | os.PathLike) and not absolute(calibrate).is_file():
         raise FileNotFoundError(f"there is no text file {calibrate} to calibrate on")
 
@@ -101,8 +107,8 @@ def calibrated_steps(
     plan |= {name: VECTOR for name, each in plan.items() if not isinstance(each, str) and planner.arrays[name].ndim < 2}
     options = {name: each if bits else [each] for name, each in plan.items() if not isinstance(each, str)}
     if not options:
-        raise ValueError(
-            f"there is nothing to calibrate, as every tensor is kept: {', '.join(sorted({*plan.values()}))}"
-        )
+        commonest = Counter(reason for name, reason in plan.items() if planner.arrays[name].ndim > 1).most_common(1)
+        why = f" (most of them: {commonest[0][0]})" if commonest else ""
+        raise ValueError(f"there is nothing to calibrate, as every matrix is kept{why}. An .h5 file holds any layer")
     steps, fidelity = calibrated(planner, options, None if isinstance(text, bool) else text, bits, stage, notes)
     return iter((plan | steps).items()), fidelity

@@ -125,6 +125,8 @@ class Planner:
             array = self.arrays[name]
             steps = [step] if step is not None else [self._in_format(array, fmt) for fmt in wished[array.identity]]
             distinct = {each.target: each for each in reversed(steps) if isinstance(each, Converted)}
+            for each in distinct.values():  # one that stands in for another is as good a choice
+                each.asked = each.format
             yield name, [*distinct.values()] or str(steps[0])
 
     def wishes(self, given: Any, option: str) -> tuple[dict[Any, Any], list[list[str]]]:

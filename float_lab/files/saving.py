@@ -6,6 +6,7 @@
 __all__ = ['type_to_write', 'checked_options', 'check_new', 'write_file', 'save']
 
 # %% ../../nbs/files/05_saving.ipynb #9cbbfd59
+import errno
 import importlib.util
 import os
 import sys
@@ -64,6 +65,9 @@ def checked_options(kind: FileType, options: Mapping[str, Any]) -> dict[str, Any
 # %% ../../nbs/files/05_saving.ipynb #42c72c35
 def check_new(kind: FileType, target: Target) -> None:
     "Refuse early a target that may not be replaced. A folder's writer knows which of its files would be."
+    if not os.access(folder := target.path if target.path.is_dir() else target.path.parent, os.W_OK):
+        cause = errno.EACCES if folder.exists() else errno.ENOENT
+        raise OSError(cause, f"cannot write in the folder {folder}: {os.strerror(cause)}")
     if kind.suffixes or not target.path.is_dir():
         check_target(target.path, target.overwrite)
 

@@ -82,8 +82,8 @@ def calibrated(
     bits: float | None,
     stage: Callable[[str, int], Tick],
     notes: list[str],
-) -> tuple[dict[str, Converted], Fidelity]:
-    "The step for each tensor, and how closely the result follows the source."
+) -> tuple[dict[str, Converted], Fidelity | None]:
+    "The step for each tensor, and how closely the result follows the source, if that can be told."
 
     def checked(label: str, total: int) -> Tick:
         def tick_or_stop(count: float) -> None:
@@ -114,7 +114,7 @@ def calibrated(
     if not (names := {weight: name for name, weight in placed.items() if name in options}):
         raise ValueError("none of the tensors to convert is the weight of a layer, so there is nothing to calibrate")
     with _narrow_products():
-        seen, unseen = text_for(model, planner.file, text, checked("writing text", SEQUENCES * longest(model, LENGTH)))
+        seen, unseen = text_for(model, planner.file, text, checked("getting text", SEQUENCES * longest(model, LENGTH)))
         layers = [layer.module for weight in names for layer in weight.layers.values()]
         gradients = sensitivities(model, layers, seen, checked("weighing tokens", len(seen)))
         if bits is not None:
@@ -126,7 +126,8 @@ def calibrated(
     if blind := [name for name, step in steps.items() if not isinstance(step, Calibrated)]:
         notes.append(
             f"{plural(len(blind), 'tensor')}, such as {blind[0]}, had no calibration, as transformers makes no plain "
-            "layer of them. The model's figures leave their error out"
+            "layer of them. So the result could not be measured"
         )
+        return steps, None
     stage("measuring", 1)
     return steps, measure(model, _Rounded(model, [*names]), unseen)

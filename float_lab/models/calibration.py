@@ -52,7 +52,8 @@ def calibrate(
     model: nn.Module,  # the float model, on any device
     fmt: Any,  # a [format] or scheme, or a dict with one for each of some [patterns] of names; the later match wins
     # An iterable of up to 256 batches, or one batch. Each is the input of one call of the model: a tensor, a tuple of
-    # arguments or a dict of named ones. Positions that an `attention_mask` marks as padding are left out.
+    # arguments or a dict of named ones. Positions that an `attention_mask` marks as padding are left out. From a
+    # loader of inputs and labels, pass `(x for x, _ in loader)`.
     batches: Any,
     *,
     only: str | Iterable[str] | None = None,  # just the layers whose weights match these [patterns]; by default all

@@ -37,12 +37,14 @@ class Fidelity(NamedTuple):
         return f"{text}, over {self.predictions:,} predictions"
 
 # %% ../../nbs/models/11_fidelity.ipynb #642128e6
-def _logits(model: nn.Module, batch: Any) -> torch.Tensor:
+def _logits(model: nn.Module, batch: Any, axis: int | None) -> torch.Tensor:
     out = run_batch(model, batch)
     out = out.get("logits") if isinstance(out, Mapping) else out[0] if isinstance(out, tuple | list) else out
     if not isinstance(out, torch.Tensor) or out.ndim == 0 or out.shape[-1] < 2:
         raise ValueError(f"{type(model).__name__} gives no logits for two or more classes: use a model with a head")
-    return out
+    if axis is None and out.ndim > 3:
+        raise ValueError(f"the logits have the shape {tuple(out.shape)}: say which axis= has the classes, often 1")
+    return out if axis is None else out.movedim(axis, -1)
 
 
 def _next_tokens(model: Any, batch: Any, logits: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
@@ -72,8 +74,9 @@ def measure(
     model: nn.Module,  # the float model
     other: Any,  # a module, or tensors to take the place of the model's: a dict such as `calibrate` gives, or a file
     batches: Any,  # one batch or an iterable of them, each a tensor, a tuple of arguments or a dict of named ones
+    axis: int | None = None,  # the axis of the logits that has the classes; by default the last of up to three
 ) -> Fidelity:
-    """Compare the predictions of two models on the same batches.
+    """Compare the predictions of two classifiers or language models on the same batches.
 
     Raises `ValueError` if a model gives no logits, or has no place for one of the tensors.
 
@@ -83,12 +86,15 @@ def measure(
     """
     if not isinstance(other, nn.Module):
         if unexpected := load(changed := copy.deepcopy(model), other, strict=False).unexpected:
-            raise ValueError(f"the model has no place for {len(unexpected)} of the tensors, such as {unexpected[0]!r}")
+            raise ValueError(
+                f"the model has no place for {len(unexpected)} of the tensors, such as {unexpected[0]!r}. Where "
+                "transformers renames or merges them, load the folder with from_pretrained and pass that model"
+            )
         other = changed
     totals = torch.zeros(6, dtype=torch.float64)
     with evaluating(model), evaluating(other):
         for batch in each_batch(batches):
-            before, after = _logits(model, batch), _logits(other, batch)
+            before, after = _logits(model, batch, axis), _logits(other, batch, axis)
             if before.shape != after.shape:
                 raise ValueError(f"the logits have different shapes, {tuple(before.shape)} and {tuple(after.shape)}")
             real = unpadded(batch, before)

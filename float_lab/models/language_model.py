@@ -22,7 +22,7 @@ from ..storage.atomic import absolute
 
 # %% ../../nbs/models/21_language_model.ipynb #56b2d87b
 @contextmanager
-def _loading(file: File) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _loading(file: File, part: str = "model") -> Iterator[tuple[Any, dict[str, Any]]]:
     "Gives transformers, quiet, and the arguments of `from_pretrained` for `file`."
     path = absolute(file.opener.files[0].path)
     if "GGUF" not in file.kind and not ("safetensors" in file.kind and path.with_name("config.json").is_file()):
@@ -40,9 +40,11 @@ def _loading(file: File) -> Iterator[tuple[Any, dict[str, Any]]]:
         safe = {"trust_remote_code": False, "local_files_only": True}
         with redirect_stderr(io.StringIO()):  # its reader of GGUF has a progress bar without a switch
             yield transformers, {"pretrained_model_name_or_path": str(path.parent), **safe, **own}
-    except (OSError, ValueError, KeyError, NotImplementedError) as error:
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
         why = "its architecture needs code of its own, which is never run" if "custom code" in str(error) else error
-        raise ValueError(f"transformers cannot load {file.path} for calibration: {str(why).splitlines()[0]}") from error
+        why = "it gives the tensors other shapes than they have" if "mismatched_sizes" in str(why) else why
+        hint = "--method search and --imatrix need no model" if part == "model" else "leave out the text file"
+        raise ValueError(f"transformers cannot load the {part} of {file.path}: {why!s:.300} ({hint})") from error
     finally:
         logging.set_verbosity(level)
         if has_bars:
@@ -86,7 +88,7 @@ def _from_text(file: File, path: Path, length: int) -> torch.Tensor:
             text = stream.read(2_000_000)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not text in UTF-8. An importance matrix goes to imatrix= (--imatrix)") from None
-    with _loading(file) as (transformers, where):
+    with _loading(file, "tokenizer") as (transformers, where):
         tokenizer = transformers.AutoTokenizer.from_pretrained(**where)
         tokens = tokenizer(text, add_special_tokens=False).input_ids
     start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]

@@ -75,8 +75,7 @@ def _backward(model: nn.Module, batch: Any, index: int, found: Mapping[nn.Module
             hooks.enter_context(layer.register_forward_hook(watch))
         out = run_batch(model, batch, gradients=True)
     is_logits = isinstance(out, Mapping) and "logits" in out and out["logits"].shape[-1] > 1
-    out = [out["logits"]] if is_logits else [*out.values()] if isinstance(out, Mapping) else [out]
-    out = next(tensors_in(out), None)
+    out = out["logits"] if is_logits else next(tensors_in([out]), None)
     if out is not None and out.requires_grad:
         push = _push(out, is_logits, torch.Generator().manual_seed(index)).mul_(unpadded(batch, out)[..., None])
         try:

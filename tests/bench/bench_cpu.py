@@ -37,7 +37,7 @@ def torch_casts(source, dtype):
     def into_numpy():
         return torch.from_numpy(np.empty(source.shape, f"i{dtype.itemsize}")).view(dtype).copy_(source)
 
-    return {"torch, own memory": partial(source.to, dtype), "torch, NumPy's memory": into_numpy}
+    return {"torch, into a tensor": partial(source.to, dtype), "torch, into a NumPy array": into_numpy}
 
 
 def casts():

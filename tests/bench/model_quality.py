@@ -81,7 +81,7 @@ def in_llama_cpp(name, formats, budgets):
 
 
 def smollm2():
-    in_llama_cpp(SMOL, ["q4_0", "iq4_nl", "q5_0"], {})
+    in_llama_cpp(SMOL, ["q4_0", "iq4_nl", "q5_0"], {"q5_0": 5.5})
 
 
 def gpt2():

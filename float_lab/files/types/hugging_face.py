@@ -18,12 +18,13 @@ from weakref import WeakKeyDictionary
 
 from ...checkpoints.compressing import compressed, fitted, group_for, quantization_config
 from ...checkpoints.family import ActivationScale
-from ...checkpoints.linear_layers import why_not_linear
+from ...checkpoints.linear_layers import FP8_ONLY_MODELS, why_not_linear
 from ...checkpoints.signs import KEY, OWN_CONFIGS, config_in, read_json
 from ...core.arguments import parse_size
 from ..file_type import Cargo, Target, register
 from .safetensors import SAFETENSORS, safetensors_refusal, write_safetensors
 from .shards import INDEX_SUFFIX, SHARD_SIZE, numbered_set, write_shards
+from ...formats.fp8 import e4m3fn
 from ...schemes.layout import Layout
 from ...schemes.scheme import Scheme
 from ...storage.atomic import replacing_in
@@ -61,7 +62,9 @@ def _fit(array: LazyArray, layout: Layout, file: Any, name: str | None = None) -
         return layout
     if file.opener not in _MODELS:
         _MODELS[file.opener] = read_json(_folder_of(file) / "config.json")
-    name = name or array.name
+    name, is_fp8 = name or array.name, layout.format.element.spec == e4m3fn.spec
+    if not is_fp8 and FP8_ONLY_MODELS.fullmatch(str(_MODELS[file.opener].get("model_type"))):
+        return "in an architecture that transformers loads quantised only in FP8, such as fp8_row"
     return why_not_linear(name, array.ndim, _MODELS[file.opener]) or fitted(name, layout, array.format)
 
 # %% ../../../nbs/files/types/07_hugging_face.ipynb #6a26210f
