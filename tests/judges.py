@@ -122,7 +122,10 @@ def variables(group):
 
 
 def netcdf_errors(source, target, converted):
-    """With netCDF4: the same variables, dimensions, attributes and masks. Gives each converted variable's error."""
+    """With netCDF4: the same variables, dimensions, attributes and masks.
+
+    Gives each converted variable's error as stored, and after `scale_factor` and `add_offset`, and its values.
+    """
     errors = {}
     with netCDF4.Dataset(source) as before, netCDF4.Dataset(target) as after, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the markers that it ignores
@@ -145,5 +148,7 @@ def netcdf_errors(source, target, converted):
             counted = ~np.ma.getmaskarray(x) & (
                 x.data != x.dtype.type(np.ravel(getattr(old, "missing_value", np.nan))[0])
             )
-            errors[name] = error_over_std(x.data[counted], y.data[counted]), x.data[counted], y.data[counted]
+            old.set_auto_scale(True), new.set_auto_scale(True)
+            as_read = error_over_std(old[...].data[counted], new[...].data[counted])
+            errors[name] = error_over_std(x.data[counted], y.data[counted]), as_read, x.data[counted], y.data[counted]
     return errors

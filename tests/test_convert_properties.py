@@ -77,9 +77,9 @@ def check_netcdf(source, target, asked):
     report = fl.convert(source, target, **asked)
     converted = [change.name for change in report if not change.kept]
     found = fl.diff(source, target)
-    for name, (error, before, after) in judges.netcdf_errors(source, target, converted).items():
+    for name, (error, as_read, before, after) in judges.netcdf_errors(source, target, converted).items():
         assert_as_promised(asked, report[name], error, before, after)
-        assert found[name].rms_over_std == pytest.approx(error, rel=1e-4) and not found[name].mask_changed
+        assert found[name].rms_over_std == pytest.approx(as_read, rel=1e-4) and not found[name].mask_changed
         assert report[name].stats.rms_over_std <= asked.get("max_error", np.inf)
     assert found.changed.keys() | {other.path for other in found.others} <= {*converted} and not report.losses
     assert judges.h5diff(source, target, converted)
