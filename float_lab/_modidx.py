@@ -3892,6 +3892,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'float_lab/models/sensitivity.py'),
                                               'float_lab.models.sensitivity._backward': ( 'models/sensitivity.html#_backward',
                                                                                           'float_lab/models/sensitivity.py'),
+                                              'float_lab.models.sensitivity._consolidate': ( 'models/sensitivity.html#_consolidate',
+                                                                                             'float_lab/models/sensitivity.py'),
                                               'float_lab.models.sensitivity._push': ( 'models/sensitivity.html#_push',
                                                                                       'float_lab/models/sensitivity.py'),
                                               'float_lab.models.sensitivity.sensitivities': ( 'models/sensitivity.html#sensitivities',
