@@ -36,8 +36,8 @@ test-slow: tools ## Run the exhaustive tests and those that download models; ver
 	PATH="$(BIN):$(CURDIR)/.tools/hdf5/bin:$(CURDIR)/.tools/llama/bin:$$PATH" pytest -q -m slow -n auto --maxprocesses 8
 	PATH="$(BIN):$(CURDIR)/.tools/llama/bin:$$PATH" nbdev-test --flags slow
 
-# The mutation tests set POSIX limits, and the property tests need h5diff.
-WINDOWS_TESTS := $(filter-out %mutation.py %mutations.py %properties.py,\
+# The mutation tests set POSIX limits, the property tests need h5diff, and calibration needs torch.
+WINDOWS_TESTS := $(filter-out %mutation.py %mutations.py %properties.py %methods.py,\
   $(wildcard $(addprefix tests/test_,cli.py codec.py convert*.py diff.py files*.py hdf5*.py quantize.py)))
 
 test-windows: $(ENV) ## Run the CPU and file tests in Windows Python, under Wine
