@@ -151,7 +151,8 @@ def packed_activations():
     for m, *sizes in (512, 4096, 4096), (64, 4096, 4096), (300, 18944, 3584):
         n, k = (size // 16 if SOFTWARE else size for size in sizes)
         w = Weight(n, k, "int4")
-        times = {"float_lab": w.loop_seconds(w.activations(m, "q8_0"))} | w.onnx_runtime(m, "float16", "int8 captured")
+        times = {"float_lab": w.loop_seconds(w.activations(m, "q8_0"))}
+        times |= w.onnx_runtime(m, "float16", "float16 captured", "int8 captured")
         group.add(f"{m} rows, weight {n} x {k}", times)
 
 
