@@ -199,7 +199,7 @@ def site(tmp_path_factory):
     ]
     wanted = "auto-gptq==0.7.1", "autoawq==0.2.9", "nvidia-modelopt==0.49.0"
     subprocess.run([*install, "--no-deps", "--no-build-isolation", *wanted], check=True)
-    subprocess.run([*install, "omegaconf", "pulp<4"], check=True)
+    subprocess.run([*install, "omegaconf", "scipy", "pulp<4"], check=True)
     return install[-1]
 
 
