@@ -3517,6 +3517,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'float_lab/hdf5/read/stored_bytes.py'),
                                                   'float_lab.hdf5.read.stored_bytes._check_inside': ( 'hdf5/read/stored_bytes.html#_check_inside',
                                                                                                       'float_lab/hdf5/read/stored_bytes.py'),
+                                                  'float_lab.hdf5.read.stored_bytes._check_room_for_checksums': ( 'hdf5/read/stored_bytes.html#_check_room_for_checksums',
+                                                                                                                  'float_lab/hdf5/read/stored_bytes.py'),
                                                   'float_lab.hdf5.read.stored_bytes._check_size': ( 'hdf5/read/stored_bytes.html#_check_size',
                                                                                                     'float_lab/hdf5/read/stored_bytes.py'),
                                                   'float_lab.hdf5.read.stored_bytes._is_raw_edge': ( 'hdf5/read/stored_bytes.html#_is_raw_edge',

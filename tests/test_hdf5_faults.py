@@ -323,3 +323,13 @@ def test_names_that_collide(tmp_path, fmt, names):
 def test_names_that_hdf5_cannot_store(tmp_path, name):
     with pytest.raises((ValueError, TypeError), match="name"):
         write(tmp_path / "x.h5", {name: [1]})
+
+
+def test_a_chunk_that_is_shorter_than_its_checksum_is_refused(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("w", data=np.ones((40, 9), "f4"), chunks=(1, 9), fletcher32=True)
+        file["w"].id.write_direct_chunk((0, 0), b"x")
+    with fl.open(tmp_path / "a.h5") as file:
+        for key in (0, ...):
+            with pytest.raises(ValueError, match="too short to hold its checksum"):
+                file["w"][key]

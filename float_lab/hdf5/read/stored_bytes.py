@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 from h5py import h5d, h5f, h5z
@@ -69,6 +70,8 @@ class Storage(Sliceable):
 
     def _box(self, box: Box) -> np.ndarray:
         low, shape, cell = self.node.low, box_shape(box), self.about.cell
+        if FILTER_FLETCHER32 in self.about.filters.values() and self.about not in _CHECKED:
+            _check_room_for_checksums(low, self.about)
         data = np.zeros(math.prod(shape) * cell.size, np.uint8)  # HDF5 may leave missing values untouched
         try:
             low.read(*box_spaces(low, box), data, mtype=low.get_type())
@@ -88,6 +91,18 @@ def check_filters_installed(about: Description) -> None:
             )
 
 # %% ../../../nbs/hdf5/read/04_stored_bytes.ipynb #be372f54
+_CHECKED: WeakSet[Description] = WeakSet()
+
+
+def _check_room_for_checksums(low: Any, about: Description) -> None:
+    "HDF5 crashes on a chunk that is shorter than its checksum."
+    for corner, extent in chunks_of(low).items():
+        is_short = extent.nbytes < 4 and FILTER_FLETCHER32 in about.applied(extent.skipped)
+        if is_short and not _is_raw_edge(about, corner, extent):
+            raise ValueError("a chunk is too short to hold its checksum")
+    _CHECKED.add(about)
+
+
 def _check_size(found: int, expected: int) -> None:
     if found != expected:
         raise ValueError(f"it has {found:,} bytes where its shape and type need {expected:,}")
