@@ -48,10 +48,11 @@ def fields(dataset, spec, count):
     return np.float32(whole) / np.float32(2 ** int(integer[3] or 0))
 
 
-def scaled(group, label):
+def scaled(group, label, checks_version=True):
     element, scale, block, rule, *more = label["format"].split(":")
     has_global, (sub, super_block) = more == ["global"], more if len(more) == 2 else (None, None)
-    assert label["version"] == (2 if sub or "x" in block or element.startswith("table") else 1)
+    needed = 2 if sub or "x" in block or element.startswith("table") else 1
+    assert label["version"] == needed or not checks_version  # a writer gives the lowest that will do
     height, block = block.split("x") if "x" in block else (1, block)
     shape, axis = list(label["shape"]), label["axis"]
     if axis is not None:

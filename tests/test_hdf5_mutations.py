@@ -73,7 +73,7 @@ def mutate_label(path, rng):
                 return file["w"][...]
             now = json.loads(file["w"].attrs["float_lab"])
             with np.errstate(all="ignore"):
-                return layout_reader.scaled(file["w"], now | {"format": fl.get_format(now["format"]).spec})
+                return layout_reader.scaled(file["w"], now | {"format": fl.get_format(now["format"]).spec}, False)
 
     return outcome(path, "w", expected)
 
