@@ -63,6 +63,17 @@ def test_mapping_both_ways(raw):
         wgpu_private.unmap(down)
 
 
+def test_the_device_is_idle_only_when_its_work_is_done(raw):
+    x, down = gpu.ones((256, 256)), raw.create_buffer(size=4, usage="MAP_READ|COPY_DST")
+    for _ in range(3):
+        gpu.device().enqueue(wgpu_private.Copy((x @ x @ x).buffer.raw, 0, down, 0, 4))
+        mapping = wgpu_private.Mapping(down, gpu.device().flush())
+        while not wgpu_private.is_idle(raw):
+            pass
+        assert mapping.status and mapping.bytes().view(np.float32) == 256**2
+        wgpu_private.unmap(down)
+
+
 def test_errors_are_exceptions(raw):
     small = raw.create_buffer(size=4, usage="COPY_DST")
     assert wgpu_private.is_valid(raw, wgpu_private.Copy(None, 0, small, 0, 4))

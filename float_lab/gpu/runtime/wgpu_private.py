@@ -121,7 +121,8 @@ def submit(device: Any, command_buffer: Any) -> int:
 def is_idle(device: Any) -> bool:
     "Whether every submission is done."
     with holding_interrupts():
-        return bool(libf.wgpuDevicePoll(device._internal, False, ffi.NULL))
+        # The header declares 32 bits, but the library sets only the lowest byte.
+        return bool(libf.wgpuDevicePoll(device._internal, False, ffi.NULL) & 0xFF)
 
 
 def wait(device: Any, submission: int | None = None) -> None:
