@@ -255,6 +255,18 @@ def test_a_long_replay_holds_little_memory():
     assert replay(x).numpy().min() == 50
 
 
+def test_a_long_replay_is_right_whether_the_gpu_is_idle_or_busy():
+    def chain(x):
+        for step in range(300):
+            x = x + step
+        return x
+
+    replay, batch = gpu.record(chain, np.zeros(1 << 14)), gpu.device().batch
+    gpu.synchronize()
+    assert set(replay(replay(replay(np.ones(1 << 14)))).numpy()) == {1 + 3 * sum(range(300))}
+    assert gpu.device().batch == batch
+
+
 def test_the_adapter_report():
     reports = gpu.list_adapters()
     (chosen,) = [report for report in reports if report.chosen]

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -226,7 +225,7 @@ def _rebuilder(result: Any, place_of: Callable[[Buffer], Any]) -> Callable[[dict
     return view
 
 # %% ../../../nbs/gpu/io/04_replay.ipynb #b89dfc5b
-_EARLY = frozenset(accumulate(range(12, 64, 4)))
+_EARLY = 18, 48, 98  # the steps before which an idle GPU is given what is ready
 
 
 class Replay:
@@ -289,15 +288,23 @@ class Replay:
         with target.lock:  # held throughout, because all replays share the scratch buffers
             target.admit(*now.values())
             now |= {slot: slot.allocate(target) for slot in self._outputs}
-            early = _EARLY if len(self._steps) > target.batch and wgpu_private.is_idle(target.wgpu) else ()
-            for number, (run, places, prepared) in enumerate(self._steps):
-                if number in early:
-                    target.flush()
-                if prepared and target.recorder is None:
-                    target.enqueue(wgpu_private.Dispatch(*prepared, target.stash(run.params), run.grid))  # type: ignore[attr-defined]
-                else:
-                    run(*[now.get(place, place) for place in places])
+            if len(self._steps) <= target.batch:
+                self._queue(now, ())
+            else:
+                with target.batches_of(4 * target.batch):
+                    self._queue(now, _EARLY if wgpu_private.is_idle(target.wgpu) else ())
+                target.flush()
         return self._result(now)
+
+    def _queue(self, now: dict[Any, Any], early: Sequence[int]) -> None:
+        target = self._device
+        for number, (run, places, prepared) in enumerate(self._steps):
+            if number in early:
+                target.flush()
+            if prepared and target.recorder is None:
+                target.enqueue(wgpu_private.Dispatch(*prepared, target.stash(run.params), run.grid))  # type: ignore[attr-defined]
+            else:
+                run(*[now.get(place, place) for place in places])
 
 # %% ../../../nbs/gpu/io/04_replay.ipynb #e5e28470
 def record(

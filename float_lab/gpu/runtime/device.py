@@ -156,6 +156,16 @@ class Device:
         if len(self._commands) >= self.batch:
             self.flush()
 
+    @contextmanager
+    def batches_of(self, commands: float) -> Iterator[None]:
+        "Let that many commands wait for a submission, for a while. The caller holds the lock."
+        usual = self.batch
+        try:
+            self.batch = commands
+            yield
+        finally:
+            self.batch = usual
+
     def encode(self) -> Any:
         "The queued commands as a command buffer. They stay queued until `start`, so an interrupt loses none."
         if self._written < len(self._bytes):

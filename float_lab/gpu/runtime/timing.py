@@ -54,11 +54,9 @@ def _on_the_wall(calls: Call) -> float:
 def _on_the_gpu(calls: Call) -> float:
     with (target := device()).lock:
         target.sync()
-        submitted, batch, target.batch = target.flush(), target.batch, math.inf
-        try:
+        submitted = target.flush()
+        with target.batches_of(math.inf):
             calls()
-        finally:
-            target.batch = batch
         if target.latest != submitted:
             return _on_the_wall(calls)
         commands = target.encode()
