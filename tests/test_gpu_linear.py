@@ -4,6 +4,7 @@ import copy
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -89,6 +90,17 @@ def test_the_families_that_a_real_gpu_runs(m, n, axis, gpu_mode):
     kernel = default_choice(real, q.layout, m)
     assert isinstance(kernel, Tiles if m == 150 else Strip if axis else Band)
     check(q, m, replace(kernel, unrolled=False) if m == 150 and gpu.device().is_software else kernel)
+
+
+TALL = [(7001, 2304, "q2_k"), (10_001, 2048, "q4_0"), (4100, 2048, "q6_k"), (10_001, 2049, "int4_row")]
+TALL += [(33_000, 768, "q4_k"), (10_001, 1024, "iq4_xs"), (300, 8192, "q3_k"), (10_001, 2080, "q5_1")]
+
+
+@pytest.mark.parametrize("n, k, fmt", some(TALL, 4))
+def test_the_sizes_that_a_real_gpu_takes_for_one_row(n, k, fmt, gpu_mode):
+    q, real = weight(n, k, fmt), copy.copy(gpu.device())
+    real.is_software = False
+    check(q, 1, default_choice(real, q.layout, 1))
 
 
 @pytest.mark.parametrize(
@@ -185,9 +197,22 @@ def test_every_four_bit_code_in_every_place(f):
     np.testing.assert_array_equal(y, 9 * fl.decode(codes, f).T)
 
 
-@pytest.mark.parametrize("fmt, run", [("nvfp4", 32), ("int2_asym_block16", 32), ("int4_asym_block4_fp16", 32)])
-def test_runs_that_cover_several_blocks(fmt, run):
-    check(weight(21, 448, fmt), 1, Strip(1, 2, run, 4, 2, 1))
+SEVERAL_BLOCKS = [
+    *["q2_k", "nvfp4", "int2_asym_block16", "q3_k", "int4_asym_block4_fp16", "q4_k", "q5_k", "q6_k", "iq4_xs", "q4_1"],
+    Scheme(Integer(3), rule="zero_point", block_size=4),  # zero points that fill a word and a half
+    Scheme(Integer(8), "bf16", 8, rule="minimum"),
+    Scheme("e2m1", "bf16", 4, sub_scale=Integer(5, signed=True), super_block=16),  # several groups in a run
+]
+
+
+# Rows of 2,048 have scales that begin a word, and those of 768 mostly do not.
+@pytest.mark.parametrize("fmt, k, run", some([*product(SEVERAL_BLOCKS, (2048, 768), (64, 32))], 7), ids=str)
+def test_runs_that_cover_several_blocks(fmt, k, run):
+    q, sizes = weight(21, k, fmt), Strip(1, 2, run, 4, 2, 1)
+    check(q, 1, sizes)
+    x = normal(1, k) * np.float32(2e37)  # its sums overflow before they are scaled
+    q = fl.quantize(normal(21, k) / 256, fmt)
+    assert_product(gpu.linear(x, q, kernel=sizes), x, q.dequantize())
 
 
 def test_views_and_batches():

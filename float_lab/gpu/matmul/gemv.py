@@ -39,8 +39,8 @@ class Strip:
     def __post_init__(self) -> None:
         if not all(type(n) is int and n > 0 and n & (n - 1) == 0 for n in astuple(self)):
             raise ValueError(f"every field of a Strip is a power of two: got {self}")
-        if not (4 <= self.run <= 32 and self.rows * self.columns <= 128):
-            raise ValueError(f"a Strip has runs of 4 to 32 and at most 128 sums a thread: got {self}")
+        if not (4 <= self.run <= 64 and self.rows * self.columns <= 128):
+            raise ValueError(f"a Strip has runs of 4 to 64 and at most 128 sums a thread: got {self}")
 
     @property
     def lanes(self) -> int:
@@ -60,7 +60,7 @@ class Strip:
 # %% ../../../nbs/gpu/matmul/06_gemv.ipynb #db978562
 def _pitch(sizes: Strip) -> int:
     "The `vec4`s from one row of the tile to the next."
-    return sizes.lanes + 32 // sizes.run % 8
+    return sizes.lanes + max(32 // sizes.run, 1) % 8
 
 
 def _tile_size(sizes: Strip) -> int:
@@ -160,13 +160,6 @@ class Variant(NamedTuple):
 def _x_loads(sizes: Strip) -> range:
     return range(0, sizes.rows * sizes.lanes * sizes.run // 4, sizes.threads)
 
-
-def _blocks(v: Variant) -> list[int]:
-    "For each block in a segment, the block whose fetch brings its scale too: narrow scales share a word."
-    widths = [v.format.scale.bits, v.format.offset_bits or 1] if isinstance(v.format, Scheme) else [32]
-    shared = 1 if any(32 % bits for bits in widths) else 32 // max(widths)
-    return [b // shared * shared for b in range(v.segments.blocks)]
-
 # %% ../../../nbs/gpu/matmul/06_gemv.ipynb #067f3399
 def _setup(v: Variant) -> Iterable[str]:
     yield " ".join(f"var next_x{i}: mat2x4<f32>;" for i in _x_loads(v.sizes))
@@ -175,7 +168,7 @@ def _setup(v: Variant) -> Iterable[str]:
         n = f"min(first_n + team + {place * v.sizes.teams}u, params.n - 1u)" + " + params.n" * half
         yield f"let row{c} = params.w_start + ({n}) * params.k;"
         yield f"let first_block{c} = block_of(row{c});"
-        yield " ".join([f"var next_words{c}: w_Run;", *(f"var next_block{c}_{b}: w_Stored;" for b in {*_blocks(v)})])
+        yield f"var next_words{c}: w_Run; var next_stored{c}: w_Stored;"
         yield " ".join(f"var sum{m}_{c} = 0.0;" for m in range(v.sizes.rows))
 
 # %% ../../../nbs/gpu/matmul/06_gemv.ipynb #f2fce072
@@ -183,16 +176,12 @@ def _fetch(v: Variant) -> Iterable[str]:
     yield from (f"next_x{i} = fetch_x(first_m, first, thread + {i}u);" for i in _x_loads(v.sizes))
     yield "let next = min(first + lane, params.segments - 1u);"
     for c in range(v.sizes.columns):
-        yield f"next_words{c} = w_segment(row{c}, next);"
-        for b in {*_blocks(v)}:
-            yield f"next_block{c}_{b} = w_fetch_block(first_block{c} + block_in_row(next) + {b}u);"
+        yield f"next_words{c} = w_segment(row{c}, next); next_stored{c} = fetch_scales(first_block{c}, next);"
 
 
 def _stage(v: Variant) -> Iterable[str]:
     yield from (f"stage_x(first, thread + {i}u, next_x{i});" for i in _x_loads(v.sizes))
-    for c in range(v.sizes.columns):
-        blocks = (f"let stored{c}_{b} = next_block{c}_{b};" for b in {*_blocks(v)})
-        yield " ".join([f"let words{c} = next_words{c};", *blocks])
+    yield from (f"let words{c} = next_words{c}; let stored{c} = next_stored{c};" for c in range(v.sizes.columns))
 
 # %% ../../../nbs/gpu/matmul/06_gemv.ipynb #50f53a3b
 def scales_sums(sizes: Strip, fmt: Format | Scheme) -> bool:
@@ -201,16 +190,16 @@ def scales_sums(sizes: Strip, fmt: Format | Scheme) -> bool:
 
 # %% ../../../nbs/gpu/matmul/06_gemv.ipynb #5afb7e8d
 def _multiply(v: Variant, scale_sums: bool) -> Iterable[str]:
-    rows, columns, quads, blocks = range(v.sizes.rows), range(v.sizes.columns), v.sizes.run // 4, _blocks(v)
+    rows, columns, quads, blocks = range(v.sizes.rows), range(v.sizes.columns), v.sizes.run // 4, v.segments.blocks
     finite = scale_sums and getattr(element_of(v.format), "specials", "none") == "none"
-    for b, fetched in enumerate(blocks):
+    yield from (f"let blocks{c} = decode_scales(stored{c}, first_block{c}, segment);" for c in columns)
+    for b in range(blocks):
+        own_quads = range(b * quads // blocks, (b + 1) * quads // blocks)
         for c in columns:
-            index = f"first_block{c} + block_in_row(segment) + {b}u"
-            yield f"let block{c}_{b} = w_decode_block(stored{c}_{fetched}, {index});"
-            yield f"let values{c}_{b} = w_{'reduced' if scale_sums else 'values'}(words{c}, block{c}_{b});"
+            yield f"let values{c}_{b} = w_{'reduced' if scale_sums else 'values'}(words{c}, blocks{c}[{b}]);"
         if scale_sums:
             yield " ".join(f"var part{c}_{b} = 0.0;" for c in columns)
-        for j in range(b * quads // len(blocks), (b + 1) * quads // len(blocks)):
+        for j in own_quads:
             for c in columns:  # the zeros in x are enough to cancel finite values
                 values = f"values{c}_{b}[{j}]"
                 yield f"let w{c}_{j} = {values if finite else f'inside(segment, {j}u, {values})'};"
@@ -220,11 +209,10 @@ def _multiply(v: Variant, scale_sums: bool) -> Iterable[str]:
                     total = f"part{c}_{b}" if scale_sums else f"sum{m}_{c}"
                     yield f"{total} = add_dot(x{m}_{j}, w{c}_{j}, {total});"
         if scale_sums:
-            yield from (f"sum0_{c} = fma(part{c}_{b}, block{c}_{b}.scale, sum0_{c});" for c in columns)
+            yield from (f"sum0_{c} = fma(part{c}_{b}, blocks{c}[{b}].scale, sum0_{c});" for c in columns)
         if scale_sums and getattr(v.format, "decoding", "") == "minimum":
-            each = range(b * quads // len(blocks), (b + 1) * quads // len(blocks))
-            yield f"let x_sum{b} = dot({' + '.join(f'x0_{j}' for j in each)}, vec4(1.0));"
-            yield from (f"sum0_{c} = fma(x_sum{b}, block{c}_{b}.minimum, sum0_{c});" for c in columns)
+            yield f"let x_sum{b} = dot({' + '.join(f'x0_{j}' for j in own_quads)}, 1.0 / w_gain);"
+            yield from (f"sum0_{c} = fma(x_sum{b}, blocks{c}[{b}].minimum, sum0_{c});" for c in columns)
 
 # %% ../../../nbs/gpu/matmul/06_gemv.ipynb #98b95587
 _FINISH = """
@@ -311,8 +299,8 @@ PARAMS |= dict.fromkeys(("m", "out_stride", "n", "k", "segments", "w_start"), "u
 @cache
 def gemv_kernel(v: Variant) -> Kernel:
     "The kernel that reads `x`, the weight's parts and the arrays of its neighbours, and writes `out`."
-    sizes, loader = v.sizes, Loader("w", v.format, v.sizes.run, table=True)
-    scale_sums = scales_sums(sizes, v.format)
+    sizes, scale_sums = v.sizes, scales_sums(v.sizes, v.format)
+    loader = Loader("w", v.format, sizes.run, table=True, blocks=v.segments.blocks, vector_gain=scale_sums)
 
     thread = "subgroup_id * subgroup_size + subgroup_invocation_id" if v.shuffle > 1 else "local_invocation_index"
     main = (_TILE + _START + _LOOP).format(

@@ -55,23 +55,30 @@ def _run(layout: Layout, longest: int = 32) -> int:
         segments = RowSegments.of(layout, run)
         return segments.count(layout.shape[1]) * (run + 10) * (1 if segments.aligned else 1.5)
 
-    return min((run for run in (32, 16, 8, 4) if run <= longest), key=cost)
+    return min((run for run in (64, 32, 16, 8, 4) if run <= longest), key=cost)
 
 # %% ../../../nbs/gpu/matmul/10_heuristics.ipynb #8151a119
+def _for_one_row(layout: Layout) -> Strip:
+    (n, k), element = layout.shape, element_of(layout.format)
+    pays = element.bits < 4 or layout.run_of_blocks > 1 or 10_000 < n <= 32_768
+    run = _run(layout, 64 if isinstance(element, Integer) and k >= 2048 and pays else 32)
+    if isinstance(element, Integer) and element.bits in (4, 5) and n > (10_000 if run == 64 else 32_768):
+        return Strip(1, 2, run, near=8, teams=16, far=1)
+    sizes = Strip(1, 4 if element.bits < 6 else 2, run, near=32, teams=4, far=1)
+    if run == 64:
+        return replace(sizes, near=16, teams=8) if n > 7000 else sizes
+    return replace(sizes, near=16) if n > 10_000 else sizes
+
+# %% ../../../nbs/gpu/matmul/10_heuristics.ipynb #1932c7fd
 def _preferred(layout: Layout, m: int) -> Strip:
     "The gemv sizes that are fastest on a large weight."
-    (n, k), element = layout.shape, element_of(layout.format)
-    sizes = _BY_ROWS[min(_ceil2(m), 32)]
-    sizes = replace(sizes, run=_run(layout, sizes.run))
+    (n, k), bits, sizes = layout.shape, element_of(layout.format).bits, _BY_ROWS[min(_ceil2(m), 32)]
+    sizes = _for_one_row(layout) if m == 1 and bits < 8 else replace(sizes, run=_run(layout, sizes.run))
     if sizes.rows == 16 and 0 < m % 16 <= 8:
         sizes = replace(sizes, rows=8)
-    if m == 1 and sizes.run == 32 and n > 4096 and element.bits < 6 and not element.grid:
-        return replace(sizes, teams=2)  # a table and x compete for workgroup memory, and four columns share each x
-    if m == 1 and sizes.run == 32 and n > 4096 and element.bits < 6 and layout.run_of_blocks > 1:
+    if sizes.run == 64:
         return sizes
-    if m == 1 and sizes.run == 32 and n > 4096 and 2 < element.bits < 6:
-        return replace(sizes, columns=2, teams=4 if isinstance(element, Integer) else 8)
-    if sizes.run * element.bits > 128:
+    if sizes.run * bits > 128:
         return replace(sizes, columns=2)
     if m == 1 and n <= 4096 and k >= 2048:
         return replace(sizes, teams=2, far=2 if sizes.run >= 16 else 4)
@@ -170,8 +177,8 @@ def candidates(layout: Layout, m: int) -> list[Choice]:
         crews = [(1, 8, 1), (1, 64, 1), (8, 4, 1)]
         shares = [(min(rows, 8), columns, min(longest, 8)) for columns in (2, 4)]
     elif rows <= 2:
-        crews = [(32, teams, 1) for teams in (2, 4, 8)] + [(32, 2, 2), (16, 4, 2), (8, 4, 4), (8, 16, 1), (4, 32, 1)]
-        shares = list(product([rows], (2, 4), (longest, min(longest, 16))))
+        crews = [(32, 2, 1), (32, 4, 1), (32, 2, 2), (16, 4, 1), (16, 8, 1), (8, 4, 4), (8, 16, 1), (4, 32, 1)]
+        shares = list(product([rows], (2, 4), (longest, _run(layout, 64 if rows == 1 else 16))))
     else:
         crews = [(8, 4, 4), (8, 4, 8), (4, 4, 8), (4, 8, 8), (2, 8, 8), (2, 16, 8), (8, 16, 1), (4, 32, 1), (2, 32, 2)]
         shares = list(product((rows, rows // 2), (2, 4), [min(longest, 16)]))

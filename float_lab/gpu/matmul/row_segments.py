@@ -23,13 +23,17 @@ class RowSegments(NamedTuple):
     run: int
     block: int | None  # values in a block, if a row can have several
     aligned: bool
+    whole_words: bool  # whether each row's scales and offsets begin a word
 
     @classmethod
     def of(cls, layout: Layout, run: int) -> "RowSegments":
         "The segments of a weight that `has_scaled_rows`."
         block = Blocking.of(layout, run).block
         even = block is None or (block % 4 == 0 and (block % run == 0 or run % block == 0))
-        return cls(run, block, even and layout.shape[1] % run == 0)
+        blocks = {"block": 1, "group": layout.run_of_blocks}  # that a field of such a part serves
+        parts = [(part.type.bits, blocks[part.per]) for part in layout.parts.values() if part.per in blocks]
+        whole_words = all(layout.blocks_per_row * bits % (32 * count) == 0 for bits, count in parts)
+        return cls(run, block, even and layout.shape[1] % run == 0, whole_words)
 
     @property
     def per_block(self) -> int:
@@ -53,7 +57,8 @@ class RowSegments(NamedTuple):
         block = f"segment / {self.per_block}u * {self.blocks}u" if self.block else "0u"
         fields = dict(run=self.run, block=self.block or self.run, per_block=self.per_block, blocks=self.blocks)
         times = " * norm_quad(params.norm_start, segment, quad)" * has_norm
-        functions = ((_ALIGNED if self.aligned else _RAGGED) + _PLAIN_SUM).format(times=times, **fields)
+        functions = (_ALIGNED if self.aligned else _RAGGED) + _SCALES + _PLAIN_SUM
+        functions = functions.format(times=times, base="first_block" if self.whole_words else "0u", **fields)
         for name in ("x", "norm")[: 1 + has_norm]:
             functions += (_ALIGNED_QUAD if self.aligned else _RAGGED_QUAD).format(name=name, **fields)
         return f"fn block_in_row(segment: u32) -> u32 {{ return {block}; }}{functions}"
@@ -85,6 +90,16 @@ _RAGGED_QUAD = """
 fn {name}_quad(row: u32, segment: u32, quad: u32) -> vec4<f32> {{
     let i = row + min(first_column(segment) + 4u * quad + vec4(0u, 1u, 2u, 3u), vec4(params.k - 1u));
     return vec4({name}[i.x], {name}[i.y], {name}[i.z], {name}[i.w]);
+}}
+"""
+
+# %% ../../../nbs/gpu/matmul/05_row_segments.ipynb #79db0e50
+_SCALES = """
+fn fetch_scales(first_block: u32, segment: u32) -> w_Stored {{
+    return w_fetch_blocks({base}, first_block - {base} + block_in_row(segment));
+}}
+fn decode_scales(stored: w_Stored, first_block: u32, segment: u32) -> array<w_Block, {blocks}> {{
+    return w_decode_blocks(stored, first_block - {base} + block_in_row(segment));
 }}
 """
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['moved', 'code_at', 'table_index', 'integer_element', 'fits_half', 'half_gain', 'half_specials', 'half_element',
-           'half_is_exact']
+           'half_integer', 'half_is_exact']
 
 # %% ../../../nbs/gpu/wgsl/03_decode_run.ipynb #af4561c9
 from functools import cache
@@ -89,6 +89,13 @@ def half_element(index: int, f: Format, specials: str) -> str:
         pair = f"({moved(start, width, lowest)} & {u32(magnitude)})"
         pair += f" | ({moved(start + width, 1, 15)} & {u32(sign)})" * f.signed
     return f"unpack2x16float({specials}({pair}))[{side}]"
+
+# %% ../../../nbs/gpu/wgsl/03_decode_run.ipynb #2d85d0ad
+def half_integer(index: int, element: Integer) -> tuple[str, float]:
+    "WGSL for one unsigned element of 2, 4 or 8 bits over its gain, and that gain."
+    byte, bit = divmod(index * element.bits, 8)
+    pair = f"(words[{byte // 4}] >> {byte % 2 * 8}u) & {u32((2**element.bits - 1 << bit) * 0x10001)}"
+    return f"unpack2x16float({pair})[{byte // 2 % 2}]", 2.0 ** (24 - bit - element.fraction_bits)
 
 # %% ../../../nbs/gpu/wgsl/03_decode_run.ipynb #93e565aa
 _WIDEN = Kernel(

@@ -14,12 +14,13 @@ from typing import Any
 from ...core.format import Format
 from ...formats.integer import Integer
 from ..runtime.device import device
-from .decode_code import decoder, function, u32
+from .decode_code import decoder, function
 from float_lab.gpu.wgsl.decode_run import (
     code_at,
     fits_half,
     half_element,
     half_gain,
+    half_integer,
     half_is_exact,
     half_specials,
     integer_element,
@@ -50,7 +51,7 @@ class Loader:
     For a loader named `w`, `w_value(i, b)` is the value of element `i`, which lies in block `b`. The notebook lists the
     faster functions, which read whole runs.
 
-    Raises `ValueError` if `name` is no WGSL identifier, or `run` no positive multiple of 4.
+    Raises `ValueError` if `name` is no WGSL identifier, `run` no positive multiple of 4, or `blocks` no power of two.
 
     >>> list(gpu.Loader("w", "q4_0").bindings)
     ['w_codes', 'w_scales']
@@ -63,6 +64,8 @@ class Loader:
     native_half: bool = field(default_factory=lambda: half_is_exact(device()))  # whether to decode by way of fp16
     table: bool = False  # whether to look codes up; the kernel calls `fill_table(thread, threads)`, then a barrier
     fast_math: bool = field(default_factory=lambda: device().fast_math)  # whether float sums may be reordered
+    blocks: int = 1  # consecutive blocks that `fetch_blocks` brings: a power of two
+    vector_gain: bool = False  # whether `gain` is a `vec4`, which lets `reduced` be faster for some schemes
 
     def __post_init__(self) -> None:
         vars(self)["format"] = get_format(self.format)
@@ -70,6 +73,8 @@ class Loader:
             raise ValueError(f"a loader's name must be a WGSL identifier, not {self.name!r}")
         if self.run < 4 or self.run % 4:
             raise ValueError(f"a run is a positive multiple of 4 elements, not {self.run}")
+        if self.blocks < 1 or self.blocks & (self.blocks - 1):
+            raise ValueError(f"a loader fetches a power of two of blocks at once, not {self.blocks}")
 
     @property
     def has_minimum(self) -> bool:
@@ -135,15 +140,17 @@ def _fetching(loader: Loader) -> str:
     )
 
 # %% ../../../nbs/gpu/wgsl/04_loader.ipynb #239b86f2
-def _field(part: str, bits: int, b: str = "b") -> tuple[list[str], str]:
-    "WGSL that loads the words around field `b` of a part, and WGSL that takes the field from them."
-    first, shift, mask = f"stored.{part}[0]", f"(({b} * {bits}u) & 31u)", u32((1 << bits) - 1)
-    if 32 % bits == 0:
-        return [f"${part}[{b} / {32 // bits}u]"], f"(({first} >> {shift}) & {mask})"
-    loads = [f"${part}[{word_of('(b & ~3u)', bits)} + {j}u]" for j in range(2)]
-    shift = f"(((b & ~3u) * {bits}u) & 31u)"
-    four = f"(({first} >> {shift}) | ((stored.{part}[1] << 1u) << (31u - {shift})))"
-    return loads, f"(({four} >> (b % 4u * {bits}u)) & {mask})"
+def _fields(part: str, bits: int, count: int, group: int) -> tuple[list[str], str]:
+    "WGSL that loads `count` fields of a part that has one for each `group` of blocks, and WGSL that shifts them down."
+    base, first, span = f"(base / {group}u)", f"(b / {group}u)", count * bits
+    slack = 32 - math.gcd(span, 32)  # the most bits that come before the first field in its word
+    start = " + ".join(word_of(i, bits) if 32 % bits else f"{i} / {32 // bits}u" for i in (base, first))
+    loads = [f"${part}[{start} + {j}u]" for j in range(-(-(slack + span) // 32))]
+    shift = f"(({first} * {bits}u) & 31u)" if slack else "0u"
+    words = [f"(stored.{part}[{j}] >> {shift})" for j in range(-(-span // 32))]
+    for j in range(len(loads) - 1):
+        words[j] += f" | ((stored.{part}[{j + 1}] << 1u) << (31u - {shift}))"
+    return loads, f"let {part} = array({', '.join(words)});"
 
 # %% ../../../nbs/gpu/wgsl/04_loader.ipynb #5ec59c31
 def _scale_decoder(loader: Loader) -> str:
@@ -156,60 +163,82 @@ def _scale_decoder(loader: Loader) -> str:
     )
 
 # %% ../../../nbs/gpu/wgsl/04_loader.ipynb #e776aa86
-def _float_field(loader: Loader, part: str, loads: dict[str, list[str]]) -> str:
-    "WGSL for the bits of a block's scale, or of an offset in the same format. What it reads is added to `loads`."
+def _float_field(loader: Loader, part: str, j: int) -> str:
+    "WGSL for the bits of the scale of the `j`-th fetched block, or of an offset in the same format."
     fmt, sub = loader.format, loader.format.sub_scale
-    loads[part], code = _field(part, fmt.scale.bits, f"(b / {fmt.group}u)" if sub else "b")
+    shared = f"$decode_scale({code_at(j // fmt.group if sub else j, fmt.scale.bits)})".replace("words", part)
     if not sub:
-        return f"$decode_scale({code})"
-    loads[f"sub_{part}"], own = _field(f"sub_{part}", sub.bits)
-    own = f"f32(i32({own} ^ {u32(-sub.min_int)}) - {-sub.min_int})"
+        return shared
+    own = integer_element(j, sub, "0.0", loader.fast_math or loader.exact).replace("words", f"sub_{part}")
     if loader.exact and not fits_half(fmt.scale):
-        return f"product($decode_scale({code}), bitcast<u32>({own}))"
-    return f"bitcast<u32>(bitcast<f32>($decode_scale({code})) * {own})"
+        return f"product({shared}, bitcast<u32>({own}))"
+    return f"bitcast<u32>(bitcast<f32>({shared}) * ({own}))"
 
 # %% ../../../nbs/gpu/wgsl/04_loader.ipynb #ba66f350
-def _blocks(loader: Loader) -> str:
-    fmt, source = loader.format, "struct $Block { scale: f32, zero: f32, minimum: f32 }\n"
-    scale, zero, minimum, loads = "1.0", "0.0", "0.0", {"scales": ["0u"]}
+def _block(loader: Loader, j: int) -> str:
+    fmt, scale, zero, minimum = loader.format, "1.0", "0.0", "0.0"
     if isinstance(fmt, Scheme):
-        source += _scale_decoder(loader)
-        factors = [_float_field(loader, "scales", loads)] + ["$tensor_scale[0]"] * (
-            fmt.tensor_scale and not loader.exact
-        )
+        factors = [_float_field(loader, "scales", j)] + ["$tensor_scale[0]"] * (fmt.tensor_scale and not loader.exact)
         scale = " * ".join(f"{'$lifted' if loader.lift else 'bitcast<f32>'}({factor})" for factor in factors)
-        if power := loader.lift // len(factors):
-            normal, subnormal = f"bitcast<f32>(x) * 0x1p{power}f", f"f32(x) * 0x1p{power - 149}f"
-            source += function("$lifted(x: u32) -> f32", [f"return select({normal}, {subnormal}, x < 0x800000u);"])
         if fmt.decoding == "symmetric":
             zero = f"{1 << (fmt.element.bits - 1)}.0"
         elif fmt.decoding == "zero_point":
-            loads["offsets"], code = _field("offsets", fmt.offset_bits)
-            zero = f"f32({code})"
+            zero = f"f32({code_at(j, fmt.offset_bits)})".replace("words", "offsets")
         elif fmt.decoding == "float_zero":
-            zero = f"bitcast<f32>({_float_field(loader, 'offsets', loads)})"
+            zero = f"bitcast<f32>({_float_field(loader, 'offsets', j)})"
         elif fmt.decoding == "minimum":
-            minimum = f"bitcast<f32>({_float_field(loader, 'offsets', loads)})"
+            minimum = f"bitcast<f32>({_float_field(loader, 'offsets', j)})"
+    return f"$Block({scale}, {zero}, {minimum})"
+
+
+def _lifting(loader: Loader) -> str:
+    power = loader.lift // (1 + loader.format.tensor_scale)
+    normal, subnormal = f"bitcast<f32>(x) * 0x1p{power}f", f"f32(x) * 0x1p{power - 149}f"
+    return function("$lifted(x: u32) -> f32", [f"return select({normal}, {subnormal}, x < 0x800000u);"])
+
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #21c3766b
+_ONE = "let one = min(arrayLength(&$codes), 1u);"
+
+
+def _blocks(loader: Loader) -> str:
+    fmt, count, loads, steps = loader.format, loader.blocks, {"scales": ["0u"]}, [_ONE]
+    for name, part in parts_of(fmt).items():
+        if part.per in ("block", "group"):
+            group = fmt.group if fmt.sub_scale and part.per == "group" else 1
+            loads[name], shifted = _fields(name, part.type.bits, max(count // group, 1), group)
+            steps.append(shifted)
+    steps.append(f"return array({', '.join(_block(loader, j) for j in range(count))});")
     members = ", ".join(f"{part}: array<u32, {len(words)}>" for part, words in loads.items())
     fetched = ", ".join(f"array({', '.join(words)})" for words in loads.values())
+    first = f"b / {count}u * {count}u"
+    pick = [f"if b % {count}u == {j}u {{ return blocks[{j}]; }}" for j in range(1, count)]
+    pick = [f"let blocks = $decode_blocks(stored, {first});", *pick, "return blocks[0];"]
     return (
-        f"{source}struct $Stored {{ {members} }}\n"
-        + function("$fetch_block(b: u32) -> $Stored", [f"return $Stored({fetched});"])
-        + function("$decode_block(stored: $Stored, b: u32) -> $Block", [f"return $Block({scale}, {zero}, {minimum});"])
+        f"struct $Block {{ scale: f32, zero: f32, minimum: f32 }}\nstruct $Stored {{ {members} }}\n"
+        + (_scale_decoder(loader) if isinstance(fmt, Scheme) else "")
+        + (_lifting(loader) if loader.lift else "")
+        + function("$fetch_blocks(base: u32, b: u32) -> $Stored", [f"return $Stored({fetched});"])
+        + function(f"$decode_blocks(stored: $Stored, b: u32) -> array<$Block, {count}>", steps)
+        + function("$fetch_block(b: u32) -> $Stored", [f"return $fetch_blocks(0u, {first});"])
+        + function("$decode_block(stored: $Stored, b: u32) -> $Block", pick)
         + function("$block(b: u32) -> $Block", ["return $decode_block($fetch_block(b), b);"])
     )
 
-# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #21c3766b
+# %% ../../../nbs/gpu/wgsl/04_loader.ipynb #b072b4d8
 def _by_half(loader: Loader, f: Format) -> bool:
     # Up to 32 entries of a table lie in different banks, and only plain pairs of codes are quicker to widen.
     table_is_faster = f.bits <= 5 and (16 % f.bits > 0 or f.specials != "none")
     return loader.uses_half and fits_half(f) and not (loader.table and table_is_faster)
 
 
-def _decoding(loader: Loader, zero: str) -> tuple[str, list[str], float, list[str]]:
+def _decoding(loader: Loader, zero: str) -> tuple[str, list[str], float | str, list[str]]:
     "Declarations, an expression for each element of a run, the gain that those leave out, and steps to fill a table."
     element, indices = element_of(loader.format), range(loader.run)
     if isinstance(element, Integer):
+        is_plain = loader.has_minimum and not element.signed and element.bits in (2, 4, 8)
+        if is_plain and loader.vector_gain and loader.uses_half:
+            halves = [half_integer(i, element) for i in indices]
+            return "", [value for value, _ in halves], ", ".join(f"{gain}" for _, gain in halves[:4]), []
         return "", [integer_element(i, element, zero, loader.fast_math) for i in indices], 1.0, []
     if isinstance(element, Format) and _by_half(loader, element):
         gain = min(max(half_gain(element), 1.0), 2.0**15)  # more would cost a sum of products its range
@@ -237,10 +266,10 @@ def _elements(loader: Loader) -> str:
     if float_zero:
         less = "bitcast<vec4<f32>>(sum4(bitcast<vec4<u32>>({}), bitcast<u32>(block.zero) ^ SIGN))"
         quads = [(less if loader.exact else "{} - block.zero").format(quad) for quad in quads]
-    steps = ["let one = min(arrayLength(&$codes), 1u);", *(f"let e{i} = {value};" for i, value in enumerate(values))]
-    whole = [f"reduced[{j}] * $gain" if gain > 1 else f"reduced[{j}]" for j in range(len(quads))]
+    steps = [_ONE, *(f"let e{i} = {value};" for i, value in enumerate(values))]
+    whole = [f"reduced[{j}]" + " * $gain" * (gain != 1) for j in range(len(quads))]
     return (
-        f"{source}const $gain = {gain}f;\n"
+        f"{source}const $gain = {'vec4<f32>' if loader.vector_gain else 'f32'}({gain});\n"
         + function("$fill_table(thread: u32, threads: u32)", fill) * loader.table
         + _run_function(loader, "reduced", steps, quads)
         + _run_function(loader, "elements", ["let reduced = $reduced(words, block);"], whole)
