@@ -28,7 +28,7 @@ def check_row_maps(x, t):
     assert_close(gpu.log_softmax(t, 0), exact(x).log_softmax(0), 1e-5, 1e-6)
 
 
-@pytest.mark.parametrize("shape", each([(3, 5, 77), (1,), (700, 3), (2, 4099), (3, 20_000), (70_001,), (5000, 9)], 7))
+@pytest.mark.parametrize("shape", each([(3, 5, 77), (1,), (700, 3), (2, 4099), (3, 20_000), (2, 50_257), (70_001,), (5000, 9)], 7))
 @both_devices
 def test_softmax_and_norms(gpu_mode, shape):
     x = normal(*shape) * 3 + 10
@@ -41,9 +41,10 @@ def test_softmax_and_norms_past_the_binding_limit(small_bindings):
     check_row_maps(x, gpu.tensor(x))
 
 
-@pytest.mark.parametrize("length", some([5, 40_000], 2))
+@pytest.mark.parametrize("length", some([5, 70_000, 3000, 40_000], 2))
 def test_softmax_of_special_values(length):
-    x = normal(7, length)
+    x = normal(8, length)
+    x[7, -1] = -np.float32(np.nan)
     x[0], x[1, 1:], x[2, 3], x[3, 2], x[4, :2] = -np.inf, -np.inf, np.nan, np.inf, (3e38, -3e38)
     x[5], x[6, 0] = np.finfo(np.float32).min, 1e4
     assert_close(gpu.softmax(x), torch.tensor(x).softmax(-1), 1e-5)

@@ -21,10 +21,12 @@ FADE_AND_ADD = """
     var s = select(b, a, a.x > b.x) + select(a, b, a.x > b.x) * exp(max(-abs(a.x - b.x), -200.0));
     s.x = max(a.x, b.x);
     return s;"""
-_LIFT = f"select(vec2({LOWEST}, nan_if(rank(x) != -0x7f800000, 0.0)), vec2(x, 1.0), is_finite(x))"
+_SPOILS = "bitcast<i32>(x) >= 0x7f800000 || bitcast<u32>(x) > 0xff800000u"  # plus infinity, or any NaN
+_LIFT = f"select(vec2({LOWEST}, nan_if({_SPOILS}, 0.0)), vec2(x, 1.0), is_finite(x))"
+_SWEEPS = "s.x = max(s.x, x);", f"s.y += nan_if({_SPOILS}, exp(max(x - s.x, -200.0)));"
 _EXPONENTIALS = Reduction("vec2<f32>", f"vec2({LOWEST}, 0.0)", _LIFT, FADE_AND_ADD, "s.y")
-_SOFTMAX = RowMap(_EXPONENTIALS, "exp_(x - s0) * nan_if(!is_true(s1), 1.0 / s1)")
-_LOG_SOFTMAX = RowMap(_EXPONENTIALS, "(x - s0) - nan_if(!is_true(s1), log_(s1))")
+_SOFTMAX = RowMap(_EXPONENTIALS, "exp(max(x - s0, -200.0)) * nan_if(!is_true(s1), 1.0 / s1)", _SWEEPS)
+_LOG_SOFTMAX = RowMap(_EXPONENTIALS, "(x - s0) - nan_if(!is_true(s1), log_(s1))", _SWEEPS)
 
 
 def softmax(

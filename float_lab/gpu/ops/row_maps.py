@@ -27,6 +27,7 @@ class RowMap(NamedTuple):
 
     reduction: Reduction
     expression: str
+    sweeps: tuple[str, ...] = ("s = merge(s, lift(x));",)  # what a thread does with each of its terms, in turn
 
 
 RMS = RowMap(SUM._replace(lift="vec2(x * x, 1.0)"), "x * inverseSqrt(s0 / s1 + eps)")
@@ -36,7 +37,6 @@ _MAIN = """
 fn lift(x: f32) -> State {{ return {lift}; }}
 
 fn store(row: u32, k: u32, x: f32, s: State) {{
-    if row >= params.rows || k >= params.terms {{ return; }}
     let eps = params.eps;
     {names}
     out[params.out_offset + out_row(row) + i32(k) * params.out_step] = {expression};
@@ -53,6 +53,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if k == 0u {{ states[thread] = s; }}
     workgroupBarrier();
     s = states[thread - k * {spacing}u];
+    if row >= params.rows {{ return; }}
     {stores}
 }}
 """
@@ -61,9 +62,11 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 @cache
 def _kernel(m: RowMap, vectors: tuple[str, ...], team: Team, ndim: int) -> Kernel:
     r, terms = m.reduction, list(enumerate(f"k + {i * team.sharing}u" for i in range(team.ahead)))
-    gather = [f"let x{i} = data[start + i32(min({k}, params.terms - 1u)) * params.x_step];" for i, k in terms]
-    gather += [f"if {k} < params.terms {{ s = merge(s, lift(x{i})); }}" for i, k in terms]
-    stores = [f"store(row, {k}, x{i}, s);" for i, k in terms]
+    guards = [f"if {k} < params.terms " * (i >= team.ahead - 4) for i, k in terms]
+    places = [f"min({k}, params.terms - 1u)" if guards[i] else k for i, k in terms]
+    gather = [f"let x{i} = data[start + i32({places[i]}) * params.x_step];" for i, _ in terms]
+    gather += [f"{guards[i]}{{ let x = x{i}; {sweep} }}" for sweep in m.sweeps for i, _ in terms]
+    stores = [f"{guards[i]}{{ store(row, {k}, x{i}, s); }}" for i, k in terms]
     names = [f"let s{word} = s[{word}];" for word in range(r.words)]
     names += [f"let {v} = {v}_data[params.{v}_offset + i32(k) * params.{v}_step];" for v in vectors]
     lines = dict(gather=gather, names=names, stores=stores)
@@ -77,7 +80,7 @@ def _kernel(m: RowMap, vectors: tuple[str, ...], team: Team, ndim: int) -> Kerne
     return Kernel(source + definitions(source), reads, {"out": "f32"}, params, checks=False, name="row map")
 
 # %% ../../../nbs/gpu/ops/13_row_maps.ipynb #466ae404
-_HELD, _MOST_HELD = 16, 32
+_HELD, _MOST_HELD = 16, 64
 
 
 @lru_cache(4096)
