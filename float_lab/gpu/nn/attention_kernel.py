@@ -42,7 +42,7 @@ class Variant(NamedTuple):
 _READING = """
 var<workgroup> queries: array<vec4<f32>, {s.rows} * ({s.quads} + 1)>;
 var<workgroup> scores: array<f32, {s.parts} * {s.tile} * {s.pitch}>;
-var<workgroup> shares: array<f32, {s.threads}>;
+var<workgroup> shares: array<f32, {s.rows} * ({s.slots} + 4)>;
 var<workgroup> of_rows: array<f32, {s.rows}>;
 
 fn query_of(row: u32) -> i32 {{ return i32(min(row, params.rows - 1u) / params.group); }}
@@ -103,10 +103,12 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let stop = min(min(start + params.per_split, params.keys), last_seen + 1);
     {starts}
     {append}
-    let team = thread / {s.lanes}u;
+    // The compiler joins neighbouring reads of workgroup memory only if it cannot see that there is one team.
+    let team = (thread + (params.tiles >> 31u) * {s.threads}u) / {s.lanes}u;
     let lane = thread % {s.lanes}u;
     let row = thread % {s.rows}u;
     let slot = thread / {s.rows}u;
+    let row_shares = row * ({s.slots}u + 4u);
     let seen = min(stop, query_of(first_row + row) + diagonal + 1);
     var top = {lowest};
     var total = 0.0;
@@ -142,9 +144,9 @@ _LOOP = """
         workgroupBarrier();
         var highest = top;
         {masked}
-        shares[thread] = highest;
+        shares[row_shares + slot] = highest;
         workgroupBarrier();
-        for (var i = 0u; i < {s.slots}u; i++) {{ highest = max(highest, shares[i * {s.rows}u + row]); }}
+        for (var i = 0u; i < {s.slots}u; i++) {{ highest = max(highest, shares[row_shares + i]); }}
         let fade = exp(max(top - highest, -200.0));
         top = highest;
         total *= fade;
@@ -240,10 +242,10 @@ def _add(s: Sizes) -> Iterable[str]:
 # %% ../../../nbs/gpu/nn/05_attention_kernel.ipynb #1d7c12e7
 _END = """
     workgroupBarrier();
-    shares[thread] = total;
+    shares[row_shares + slot] = total;
     workgroupBarrier();
     if slot == 0u {{
-        for (var i = 1u; i < {s.slots}u; i++) {{ total += shares[i * {s.rows}u + row]; }}
+        for (var i = 1u; i < {s.slots}u; i++) {{ total += shares[row_shares + i]; }}
         of_rows[row] = top;
         scores[row] = total;
     }}

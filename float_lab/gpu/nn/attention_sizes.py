@@ -37,8 +37,8 @@ class Sizes:
 
     @property
     def nbytes(self) -> int:
-        "Workgroup memory, for the queries, the scores, and a number for each thread and each row."
-        return 4 * (4 * self.rows * (self.quads + 1) + self.parts * self.tile * self.pitch + self.threads + self.rows)
+        "Workgroup memory, for the queries, the scores, a number for each thread and five for each row."
+        return 4 * (self.rows * (4 * self.quads + 9) + self.parts * self.tile * self.pitch + self.threads)
 
 # %% ../../../nbs/gpu/nn/04_attention_sizes.ipynb #b1a94a49
 def choose_sizes(target: Device, rows: int, key_size: int, value_size: int) -> Sizes:
