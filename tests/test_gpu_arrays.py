@@ -184,6 +184,28 @@ def test_running_sums_and_sorting(gpu_mode, shape):
         gpu.topk(x, shape[-1] + 1)
 
 
+@pytest.mark.parametrize("length", [31, 32, 33, 257, 2048, 4999])
+def test_the_largest_few_are_the_start_of_a_stable_sort(length):
+    x = np.round(normal(3, length) * 5)
+    for k in 0, 1, 7, min(50, length), length // 2, length:
+        values, indices = gpu.topk(strided(x.T), k, 0)
+        assert_equal(indices.T, (-x).argsort(stable=True)[:, :k])
+        assert_equal(values.T, -np.sort(-x)[:, :k])
+
+
+def test_a_running_sum_is_spoilt_only_from_a_special_value_on():
+    x = np.ones((2, 300), np.float32)
+    x[:, 100] = np.nan, np.inf
+    assert_equal(gpu.cumsum(x, 1), x.cumsum(1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_running_sums_past_the_binding_limit(small_bindings, axis):
+    x = np.round(normal(3, 17_000) * 3)
+    assert_equal(gpu.cumsum(x, axis), x.cumsum(axis))
+
+
 def test_reductions_of_nothing():
     t = gpu.tensor(np.zeros((0, 3)))
     assert t.sum(0).numpy().tolist() == [0] * 3 and t.max(1).shape == (0,) and np.isnan(float(t.mean()))

@@ -1,15 +1,15 @@
-"""Reductions, softmax, norms and attention, beside torch on CUDA and the rate of a copy."""
+"""Reductions, softmax, norms, sorting and attention, beside torch on CUDA and the rate of a copy, by the wall clock."""
 
 from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gpu_timing import CUDA, GPU_CLOCK, SOFTWARE, copy_rate, cuda_peers, cuda_seconds, gpu_group
+from gpu_timing import CUDA, SOFTWARE, copy_rate, cuda_loop_seconds, cuda_peers, gpu_group
 from harness import run
 
 from float_lab import gpu
-from float_lab.gpu.runtime.timing import gpu_seconds
+from float_lab.gpu.runtime.timing import wall_seconds
 
 rng, SHRINK = np.random.default_rng(0), 64 if SOFTWARE else 1
 
@@ -21,12 +21,12 @@ def compare(group, case, ours, theirs, arrays, **facts):
     found, expected = ours(*tensors), theirs(*given)
     corner = np.s_[..., :: max(found.shape[-1] // 50, 1)] if found.ndim else ()
     assert np.allclose(found[corner].numpy(), expected[corner].cpu().numpy(), rtol=1e-3, atol=1e-4), case
-    peers = cuda_peers({"torch": partial(cuda_seconds, theirs, [given], repeats=1)})
-    group.add(case, {"float_lab": gpu_seconds(ours, [tensors], repeats=1)} | peers, **facts)
+    peers = cuda_peers({"torch": partial(cuda_loop_seconds, theirs, [given], repeats=2)})
+    group.add(case, {"float_lab": wall_seconds(ours, [tensors], repeats=2)} | peers, **facts)
 
 
 def reductions_and_norms():
-    group = gpu_group("network", "Reductions, norms and softmax", GPU_CLOCK, copy_rate=copy_rate())
+    group = gpu_group("network", "Reductions, norms and softmax", copy_rate=copy_rate())
     rms_norm = gpu.rms_norm, lambda x, w: F.rms_norm(x, w.shape, w, 1e-5)
     layer_norm = lambda x, w: gpu.layer_norm(x, w, w), lambda x, w: F.layer_norm(x, w.shape, w, w)
     softmax = lambda x, w: gpu.softmax(x), lambda x, w: x.softmax(-1)
@@ -37,14 +37,28 @@ def reductions_and_norms():
         ("RMS norm", 25_000, 4096, 2, rms_norm),
         ("layer norm", 130_000, 768, 2, layer_norm),
         ("softmax", 100_000, 1001, 2, softmax),
+        ("softmax", 3000, 32_000, 2, softmax),
+        ("softmax", 2500, 49_152, 2, softmax),
         ("softmax", 800, 128_256, 2, softmax),
     ]:
         x = rng.random((rows // SHRINK, columns), np.float32)
         compare(group, f"{name}, {len(x):,} x {columns:,}", *ops, [x, x[0]], nbytes=passes * x.nbytes)
 
 
+def ordering():
+    group = gpu_group("network", "Running sums and sorting")
+    for name, ours, theirs in [
+        ("running sum", lambda x: gpu.cumsum(x, 1), lambda x: x.cumsum(1)),
+        ("50 largest", lambda x: gpu.topk(x, 50)[0], lambda x: x.topk(50)[0]),
+        ("sort", gpu.sort, lambda x: x.sort()[0]),
+    ]:
+        for rows in 1, 64:
+            x = rng.random((rows, 128_256 // SHRINK), np.float32)
+            compare(group, f"{name}, {rows} x {x.shape[1]:,}", ours, theirs, [x])
+
+
 def attention():
-    group = gpu_group("network", "Causal attention over a prompt", GPU_CLOCK)
+    group = gpu_group("network", "Causal attention over a prompt")
     for heads, key_heads, length, size in (32, 8, 2048, 128), (9, 3, 3001, 64), (12, 12, 512, 64):
         compare(
             group,
@@ -59,4 +73,4 @@ def attention():
 
 
 if __name__ == "__main__":
-    run(reductions_and_norms, attention)
+    run(reductions_and_norms, ordering, attention)

@@ -6,19 +6,44 @@
 __all__ = ['cumsum', 'argsort', 'sort', 'topk']
 
 # %% ../../../nbs/gpu/ops/15_ordering.ipynb #9f7f5233
+import math
+from functools import cache
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from ...core.arguments import whole_number
 from .custom import kernel
-from .elementwise import apply
+from .joining import concatenate
 from .lookups import take_along_axis
-from .positions import along
+from .positions import along, halves
 from .wgsl_math import definitions
+from ..runtime.device import device
+from ..runtime.kernel import Kernel
+from ..tensors.shortcuts import call_op
 from ..tensors.tensor import Tensor, operand, standing_for
 
+# %% ../../../nbs/gpu/ops/15_ordering.ipynb #cc16ab96
+_STRETCH = 16
+_SUMS = " + ".join(f"x(before, {_STRETCH} * i + {j}, after)" for j in range(_STRETCH))
+_OWN = " + ".join(f"x(before, select(-1, first + {j}, first + {j} <= i), after)" for j in range(_STRETCH))
+_stretch_sums = kernel(f"return {_SUMS};", "before, i, after")
+_running_sums = kernel(
+    f"let first = i - i % {_STRETCH}; return totals(before, i / {_STRETCH} - 1, after) + ({_OWN});", "before, i, after"
+)
+
 # %% ../../../nbs/gpu/ops/15_ordering.ipynb #f619b394
+def _scan(x: Tensor) -> Tensor:
+    "The running sums along the middle one of three axes."
+    if not x.fits:
+        axis = max(range(3), key=lambda a: (x.shape[a] - 1) * abs(x.strides[a]))
+        first, second = (_scan(along(x, axis, cut)) for cut in halves(x.shape[axis]))
+        return concatenate([first, second + first[:, -1:] if axis == 1 else second], axis=axis)
+    earlier = (x.shape[1] - 1) // _STRETCH  # stretches before the last
+    totals = _scan(_stretch_sums((x.shape[0], earlier, x.shape[2]), x=x)) if earlier > 0 else x
+    return _running_sums(x.shape, x=x, totals=totals)
+
+
 def cumsum(
     x: Any,
     /,
@@ -30,35 +55,77 @@ def cumsum(
     Tensor([1., 3., 6.], shape=(3,))
     """
     x = operand(x) if axis is not None else operand(x).reshape(-1)
-    axis = normalize_axis_index(axis or 0, x.ndim)
-    for gap in (1 << power for power in range(max(x.shape[axis] - 1, 1).bit_length())):
-        out, head, tail = Tensor.empty(x.shape), slice(gap), slice(gap, None)
-        apply("x", {"x": along(x, axis, head)}, along(out, axis, head))
-        apply("x + y", {"x": along(x, axis, tail), "y": along(x, axis, slice(-gap))}, along(out, axis, tail))
-        x = out
-    return x
+    axis, shape = normalize_axis_index(axis or 0, x.ndim), x.shape
+    x = x.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+    return call_op(_scan, [x], ()).reshape(shape)
 
 # %% ../../../nbs/gpu/ops/15_ordering.ipynb #4d0505ac
-def _flips(length: int) -> list[int]:
-    "For each pass, the bits of a place's index that its partner has flipped."
-    stages = range(max(length - 1, 1).bit_length())
-    return [flip for stage in stages for flip in ((2 << stage) - 1, *(1 << bit for bit in reversed(range(stage))))]
+_MERGE = """
+fn key_at(i: u32) -> i32 {{ let x = keys[params.offset + i]; return {key}; }}
 
-# %% ../../../nbs/gpu/ops/15_ordering.ipynb #cc16ab96
-_KEY = "fn key(value: f32) -> i32 { return select(rank(value), 0x7fffffff, is_nan(value)); }\n"
-_exchange = kernel(
-    """let partner = i ^ flip;
-    let own = select(order(row, i), f32(i), starts == 1);
-    let other = select(order(row, partner), f32(partner), starts == 1);
-    let a = direction * key(x(row, i32(own)));
-    let b = direction * key(x(row, i32(other)));
-    let own_is_first = a < b || (a == b && own < other);
-    return select(other, own, partner >= x_shape[1] || own_is_first == (i < partner));""",
-    "row, i",
-    _KEY + definitions(_KEY),
-)
+@compute @workgroup_size(256)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {{
+    let i = (id.x + params.first_group.x) * 256u + thread;
+    if i >= params.count {{ return; }}
+    let column = i % params.length;
+    let start = i - column % params.span;
+    let stop = min(start + params.span, i - column + params.length);
+    let key = key_at(i);
+    var place = 0u;
+    for (var first = start; first < stop; first += 4u * params.run) {{
+        let starts = first + vec4(0u, 1u, 2u, 3u) * params.run;
+        let stops = min(starts + params.run, vec4(stop));
+        var ahead = vec4(0u);  // in each run, the values known to go before this one
+        for (var step = 1u << firstLeadingBit(params.run); step > 0u; step >>= 1u) {{
+            let next = starts + ahead + step - 1u;
+            let at = min(next, vec4(stop - 1u));
+            let found = vec4(key_at(at.x), key_at(at.y), key_at(at.z), key_at(at.w));
+            let goes_first = select((found < vec4(key)), (found <= vec4(key)), (next < vec4(i)));
+            ahead += select(vec4(0u), vec4(step), goes_first & (next < stops));
+        }}
+        place += dot(ahead, vec4(1u));
+    }}
+    if place >= params.kept {{ return; }}
+    let to = i / params.length * params.new_length + column / params.span * params.kept + place;
+    new_keys[to] = key;
+    new_order[to] = {index};
+}}
+"""
+
+
+@cache
+def _merge(is_first: bool) -> Kernel:
+    key = "params.direction * select(rank(x), 0x7fffffff, is_nan(x))" if is_first else "x"
+    source = _MERGE.format(key=key, index="f32(column)" if is_first else "order[i]")
+    reads = {"keys": "f32"} if is_first else {"keys": "i32", "order": "f32"}
+    params = dict.fromkeys(("offset", "count", "length", "run", "span", "kept", "new_length"), "u32")
+    writes = {"new_keys": "i32", "new_order": "f32"}
+    return Kernel(source + definitions(source), reads, writes, params | {"direction": "i32"}, False, "sort")
 
 # %% ../../../nbs/gpu/ops/15_ordering.ipynb #a93789ea
+def _order(x: Tensor, k: int, descending: bool) -> Tensor:
+    "The indices of the `k` values that go first along the last axis."
+    (*rows, length), (values, offset) = x.shape, (x := x.dense()).window()
+    given, run, order = [values], 1, Tensor.empty((*rows, 0))
+    while x.size * k and (not order.size or run < length):
+        span, count = run * (32 if run == 1 else 8), math.prod(rows) * length
+        kept = min(span, k)
+        order = Tensor.empty((*rows, new_length := length // span * kept + min(length % span, kept)))
+        written = [device().allocate(order.nbytes), order.buffer]
+        params = offset, count, length, run, span, kept, new_length, -1 if descending else 1
+        _merge(len(given) == 1)(-(-count // 256), given + written, params)
+        given, offset, length, run = written, 0, new_length, kept
+    return order if order.size else Tensor.empty((*rows, k))
+
+
+def _first_indices(x: Tensor, k: int, axis: int, descending: bool) -> Tensor:
+    if x.shape[axis] >= 1 << 24:
+        raise ValueError(f"a tensor cannot hold every index of an axis of {x.shape[axis]:,}: sort slices of it")
+    swapped = list(range(x.ndim))
+    swapped[axis], swapped[-1] = swapped[-1], axis
+    return standing_for("int64", call_op(_order, [x.permute(swapped)], (k, bool(descending)))).permute(swapped)
+
+
 def argsort(
     x: Any,
     /,
@@ -74,16 +141,7 @@ def argsort(
     Tensor([1, 2, 0], shape=(3,), dtype=int64)
     """
     axis = normalize_axis_index(axis, (x := operand(x)).ndim)
-    if (length := x.shape[axis]) >= 1 << 24:
-        raise ValueError(f"a tensor cannot hold every index of an axis of {length:,}: sort slices of it")
-    swapped = list(range(x.ndim))
-    swapped[axis], swapped[-1] = swapped[-1], axis
-    x = x.permute(swapped)
-    order = rows = x.reshape(x.size // max(length, 1), length)
-    for flip in _flips(length):
-        options = dict(flip=flip, starts=order is rows, direction=-1 if descending else 1)
-        order = _exchange(rows.shape, x=rows, order=order, **options)
-    return standing_for("int64", order).reshape(x.shape).permute(swapped)
+    return _first_indices(x, x.shape[axis], axis, descending)
 
 # %% ../../../nbs/gpu/ops/15_ordering.ipynb #e9bf140a
 def sort(
@@ -109,15 +167,15 @@ def topk(
     /,
     axis: int = -1,  # the axis to search along
 ) -> tuple[Tensor, Tensor]:
-    """The `k` largest values along `axis`, the largest first, and their indices. It costs as much as `gpu.sort`.
+    """The `k` largest values along `axis`, the largest first, and their indices.
 
     Raises `ValueError` if the axis has fewer than `k` values, or `2**24` or more.
 
     >>> gpu.topk([5, 9, 7], 2)
     (Tensor([9., 7.], shape=(2,)), Tensor([1, 2], shape=(2,), dtype=int64))
     """
-    axis = normalize_axis_index(axis, (x := operand(x)).ndim)
-    if not 0 <= whole_number("k", k) <= x.shape[axis]:
+    axis, k = normalize_axis_index(axis, (x := operand(x)).ndim), whole_number("k", k)
+    if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"k must be from 0 to {x.shape[axis]}, the length of axis {axis}, not {k}")
-    indices = along(argsort(x, axis, descending=True), axis, slice(k))
+    indices = _first_indices(x, k, axis, descending=True)
     return take_along_axis(x, indices, axis), indices
