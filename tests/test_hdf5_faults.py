@@ -333,3 +333,21 @@ def test_a_chunk_that_is_shorter_than_its_checksum_is_refused(tmp_path):
         for key in (0, ...):
             with pytest.raises(ValueError, match="too short to hold its checksum"):
                 file["w"][key]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "S5", "V3", [("a", "i4"), ("b", "f8")], h5py.ref_dtype], ids=str)
+def test_no_way_of_reading_hands_hdf5_a_chunk_without_room_for_its_checksum(tmp_path, dtype):
+    good, bad = tmp_path / "good.h5", tmp_path / "bad.h5"
+    for path in good, bad:
+        with h5py.File(path, "w") as file:
+            w = file.create_dataset("w", (2000, 9), dtype, chunks=(1000, 9), fletcher32=True)
+            for corner in (0, 0), (1000, 0):
+                w[corner] = file.ref if dtype is h5py.ref_dtype else np.zeros((), dtype)
+            if path is bad:
+                w.id.write_direct_chunk((0, 0), b"x")
+    calls = [lambda: fl.load(bad), lambda: fl.diff(good, bad)]
+    if dtype == "f4" or dtype is h5py.ref_dtype:  # the chunks of the others are copied unread
+        calls.append(lambda: fl.convert(bad, tmp_path / "out.h5", "fp16", keep="w", compress="gzip"))
+    for call in calls:
+        with pytest.raises(ValueError, match=r"'w'.*checksum"):
+            call()

@@ -24,6 +24,7 @@ from ..hdf5.raw.verbatim import referent, unfolded, verbatim
 from ..hdf5.read.links import decoded, encoded, is_folder
 from ..hdf5.read.nodes import Node, attribute, naming_errors
 from ..hdf5.read.reader import Hdf5Reader
+from ..hdf5.read.stored_bytes import check_room_for_checksums
 from ..storage.lazy import LazyArray
 
 # %% ../../nbs/differences/01_inventory.ipynb #c09827c8
@@ -173,6 +174,8 @@ class _Hdf5Inventory:
     def cells(self, array: Any) -> Iterator[np.ndarray]:
         low = array.node.low
         size = 0 if low.shape is None else math.prod(low.shape)
+        with naming_errors(array.source, array.name):
+            check_room_for_checksums(low, array.about)
         for start in range(0, size, 1 << 16):
             for box in flat_boxes(low.shape, start, min(start + (1 << 16), size)):
                 with verbatim(low, box) as data:

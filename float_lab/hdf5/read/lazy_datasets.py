@@ -36,6 +36,7 @@ from float_lab.hdf5.read.stored_bytes import (
     Contiguous,
     Storage,
     check_filters_installed,
+    check_room_for_checksums,
     storage_of,
     written_boxes,
 )
@@ -285,6 +286,7 @@ class OtherArray(DatasetArray):
 
     @_reading
     def read_box(self, box: Box) -> np.ndarray:
+        check_room_for_checksums(self.node.low, self.about)
         if self._opaque:
             if has_pointers(self.node.low.get_type()):
                 raise ValueError("h5py cannot read its type")

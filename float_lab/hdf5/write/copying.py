@@ -28,7 +28,7 @@ from ..read.links import NEW_LINK, ORDERED_GROUP, Link, encoded, is_folder
 from ..read.nodes import Node, attribute, naming_errors
 from ..read.reader import Hdf5Reader, is_tensor
 from ..read.standard_types import PackedArray
-from ..read.stored_bytes import chunks_of, written_boxes
+from ..read.stored_bytes import check_room_for_checksums, chunks_of, written_boxes
 from .datasets import Creation
 from .writer import Writer
 from ...schemes.scheme import Scheme
@@ -186,6 +186,8 @@ def _rewrite_kept(copy: _Copy, array: Hdf5Array) -> Mapping[str, np.ndarray | No
         writer.write(array.name, array, {}, how._replace(boxes=None))
         alike = (name for name in node.attribute_names if about and name != LABEL and _has_type(node.low, name))
         return {name: np.asarray(attribute(node.low, name), array.dtype) for name in alike}
+    with naming_errors(copy.reader.path, array.name):
+        check_room_for_checksums(node.low, about)
     boxes, fill = array.written or chunk_order(about.shape, how.chunks), about.fill
     how = how._replace(datatype=copy.type_for(node.low, node), boxes=boxes, fill=fill)
     with writer.plain(array.name, about.shape, np.dtype(f"V{how.datatype.get_size()}"), how) as sink:
@@ -244,6 +246,7 @@ def _fill_dataset(copy: _Copy, made: _Made) -> None:
             skipped, data = low.read_direct_chunk(corner)
             new.write_direct_chunk(corner, data, skipped)
     elif about.size:
+        check_room_for_checksums(low, about)
         if (written := written_boxes(low, about)) is None:
             check_claims([copy.reader[made.path]])
         for box in _boxes(low, written, 1 << 16):
