@@ -177,9 +177,8 @@ def torch_seconds(decoder):
 
         return seconds(overlapped), timed(lambda: graph.replay() or y)
 
-    graphs = {"torch, CUDA graph": graphed(torch_layer)}
-    if (s, decoder.context) == CASES[0][1:]:  # compiling takes long
-        graphs["torch, compiled CUDA graph"] = graphed(torch.compile(torch_layer, dynamic=False, fullgraph=True))
+    compiled = torch.compile(torch_layer, dynamic=False, fullgraph=True)
+    graphs = {"torch, CUDA graph": graphed(torch_layer), "torch, compiled CUDA graph": graphed(compiled)}
     loop = {"torch": timed(lambda: step(torch_layer))}
     return [*({name: times[i] for name, times in graphs.items()} for i in (0, 1)), loop]
 

@@ -19,7 +19,7 @@ from float_lab.gpu.runtime.timing import rotation, wall_seconds
 rng = np.random.default_rng(0)
 SIDE = 256 if SOFTWARE else 4096
 PERIOD, LAYERS, WARM = 128, 32, 0.15
-FORMATS = "bf16", "e4m3fn", "q8_0", "q6_k", "q4_0", "mxfp4", "nvfp4", "nf4", "iq4_nl", "q4_k", "iq4_xs", "q2_k", "int2"
+FORMATS = "bf16 e4m3fn q8_0 q6_k q5_k q4_0 mxfp4 nvfp4 nf4 iq4_nl q4_k iq4_xs q3_k q2_k int2"
 ORT_SETTINGS = {
     "float32": dict(dtype=np.float32),
     "float16": dict(dtype=np.float16),
@@ -118,7 +118,7 @@ def formats():
         w = Weight(2 * SIDE, 2 * SIDE, name)
         group.add(name, {"float_lab": w.replay_seconds(w.activations(1))}, nbytes=w.q.nbytes)
 
-    for name in FORMATS:
+    for name in FORMATS.split():
         attempt(name, partial(measure, name))
 
 
