@@ -1,6 +1,7 @@
 """Loading files into torch modules, and fake quantisation, against torch's and transformers' own results."""
 
 import copy
+import re
 
 import gguf
 import numpy as np
@@ -75,6 +76,28 @@ def test_a_gguf_file_loads_as_transformers_loads_it(tmp_path, kind):
     for source in (path, tmp_path / "m.h5"):
         models.load(ours := blank(model), source)
         assert same_state(ours, theirs)
+    own_names = {names.get_name(name, (".weight", ".bias")): name for name in model.state_dict()}
+    models.load(ours := blank(model), path, rename=own_names.get)
+    assert same_state(ours, theirs)
+
+
+EXPERTS = dict(num_key_value_heads=4, num_local_experts=11, num_experts=11, num_experts_per_tok=2)
+QWEN = EXPERTS | dict(moe_intermediate_size=32, shared_expert_intermediate_size=64)
+
+
+@pytest.mark.parametrize(
+    "kind, settings", [("mixtral", EXPERTS), ("gpt_neox", {}), pytest.param("qwen2_moe", QWEN, marks=pytest.mark.slow)]
+)
+def test_tensors_that_transformers_renames_or_joins(tmp_path, kind, settings):
+    (model := tiny(kind, **settings)).save_pretrained(tmp_path / "in")
+    assert models.load(loaded := blank(model), tmp_path / "in") == ([], []) and same_state(loaded, model)
+    fl.convert(tmp_path / "in", tmp_path / "m.h5", "q4_0")
+    fl.convert(tmp_path / "m.h5", tmp_path / "in/model.safetensors", "fp32", overwrite=True)
+    models.load(loaded := blank(theirs := pretrained(tmp_path / "in")), tmp_path / "m.h5")
+    assert same_state(loaded, theirs) and not same_state(loaded, model)
+    lacking = {name: x for name, x in fl.load(tmp_path / "in").items() if not re.search(r"embed_out|experts\.3", name)}
+    with pytest.raises(ValueError, match="only in the module"):
+        models.load(loaded, lacking)
 
 
 def test_nested_names_odd_strides_and_integer_buffers(tmp_path):
@@ -235,3 +258,9 @@ def test_copies_are_simulated_until_the_end_in_whatever_order_that_comes():
     assert torch.equal(twin(x), model(x)) and not torch.equal(twin(x), plain)
     inputs.close()
     assert torch.equal(twin(x), plain) and type(twin[0]) is nn.Linear and not twin[0]._forward_pre_hooks
+
+
+def test_tensors_that_transformers_saves_as_one(tmp_path):
+    (model := tiny("nomic_bert", auto=transformers.AutoModel)).save_pretrained(tmp_path)
+    assert any("Wqkv" in name for name in fl.load(tmp_path))
+    assert models.load(loaded := blank(model), tmp_path) == ([], []) and same_state(loaded, model)

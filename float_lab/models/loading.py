@@ -22,6 +22,7 @@ from ..core.errors import QuantizeError
 from ..files import opening
 from ..hdf5.write.writer import storable
 from .gguf_names import ARCHITECTURES, paired_heads, transformers_name, unpaired
+from .saved_tensors import rearranged
 from ..quant.quantized import Quantized
 from ..storage.flat import memory_slabs
 from ..storage.lazy import LazyArray
@@ -132,8 +133,12 @@ def load(
             return load(module, file, strict, rename)
     attrs, arrays = getattr(source, "attrs", {}), {name: _lazy(value) for name, value in source.items()}
     _refuse_quantized(module, arrays)
-    is_gguf = not rename and attrs.get("general.architecture") in ARCHITECTURES and hasattr(module, "base_model_prefix")
-    pairs, left = _paired(module, arrays, transformers_name if is_gguf else rename or str)
+    is_gguf = attrs.get("general.architecture") in ARCHITECTURES and hasattr(module, "base_model_prefix")
+    pairs, left = _paired(module, arrays, rename or (transformers_name if is_gguf else str))
+    if all(left) and not (rename or is_gguf):
+        places = _places(module)
+        arrays = rearranged(module, arrays, {name: places[name] for name in left.missing})
+        pairs, left = _paired(module, arrays, str)
     if left.unexpected:
         refuse_prequantized(arrays)
     if flag("strict", strict) and any(left):
