@@ -85,6 +85,31 @@ def test_mixed_formats_in_shards(tmp_path):
     assert len([*(tmp_path / "out").glob("*.safetensors")]) > 2 and "int4_block128" in report.notes[0]
 
 
+@pytest.mark.parametrize(
+    "formats",
+    [
+        {"*": "int4", "*.mlp.*": "e4m3fn"},
+        slow({"*": "fp8_row", "lm_head": "e4m3fn", "*.1.mlp.up*": "e4m3fn"}),
+        slow({"*": "int8", "*embed*": "e5m2"}),
+    ],
+)
+def test_plain_fp8_beside_a_scheme_is_read_back(tmp_path, formats):
+    tiny(tie_word_embeddings=False).save_pretrained(tmp_path / "in")
+    check_runs(tmp_path / "in", tmp_path / "out", formats)
+    config = json.loads((path := tmp_path / "out/config.json").read_text())
+    config["quantization_config"]["ignore"] = []  # now those tensors look like codes that have lost their scales
+    path.write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="fits no weight"):
+        fl.load(tmp_path / "out")
+
+
+def test_the_report_says_when_kept_tensors_will_run_in_another_type(tmp_path, llama):
+    assert "float16" in fl.convert(llama, tmp_path / "some", {"*.mlp.*": "fp16"}).notes[0]
+    assert (
+        pretrained(tmp_path / "some").dtype == torch.float16 and not fl.convert(llama, tmp_path / "all", "fp16").notes
+    )
+
+
 @pytest.mark.slow
 def test_an_error_bound_is_checked_on_the_folder(tmp_path, llama):
     report = check_runs(llama, tmp_path / "out", ["int4_asym", "int8", "fp8_row", "int6"], max_error=0.03)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from .families.scale_tensors import scaled_floats
-from .linear_layers import EXPERT, IN_BLOCK, ROUTER, patterns_for
+from .linear_layers import EXPERT, IN_BLOCK, ROUTER, always_ignored, patterns_for
 from ..cpu.bitpack import pack, unpack
 from ..formats.bfloat import bf16
 from ..formats.ieee import fp16
@@ -152,7 +152,6 @@ def quantization_config(schemes: Mapping[str, Scheme | None]) -> dict[str, Any]:
     for scheme, _ in Counter(filter(None, schemes.values())).most_common():
         own = sorted({patterns[module] for module in schemes if schemes[module] == scheme})
         groups[scheme] = {"targets": own if groups else ["Linear"]} | (group_for(scheme) or {})
-    outside = f"re:(?!{IN_BLOCK}{'|(.*[.])?lm_head$' * bool(schemes.get('lm_head'))})"
     kept = {patterns[m] for m in schemes if not schemes[m] and re.match(IN_BLOCK, m) and not re.match(ROUTER, m)}
     formats = {group["format"] for group in groups.values()}
     return {
@@ -160,14 +159,15 @@ def quantization_config(schemes: Mapping[str, Scheme | None]) -> dict[str, Any]:
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{i}": group for i, group in enumerate(_experts_first(groups, schemes))},
-        "ignore": [outside, f"re:{ROUTER}", *sorted(kept)],
+        "ignore": [*always_ignored(bool(schemes.get("lm_head"))), *sorted(kept)],
     }
 
 # %% ../../nbs/checkpoints/06_compressing.ipynb #bf026bfe
 def _experts_first(groups: dict[Scheme, Any], schemes: Mapping[str, Scheme | None]) -> list[dict[str, Any]]:
-    found = {scheme for module, scheme in schemes.items() if re.match(EXPERT, module)}
+    found = {scheme: module for module, scheme in schemes.items() if re.match(EXPERT, module)}
     if len(found) > 1:
-        raise ValueError("transformers joins the experts of a layer as it loads them, so all must have one format")
+        fates = " and ".join(f"{module!r} would be {scheme or 'floats'}" for scheme, module in found.items())
+        raise ValueError(f"transformers reads the experts of all layers in one format, but {fates}")
     first: list[Any] = [
         groups[scheme] if scheme else {"targets": []} | (group_for(SCHEMES["fp8_row"]) or {}) for scheme in found
     ]

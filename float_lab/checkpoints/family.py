@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from .layer import Layer
-from .linear_layers import is_conv1d
+from .linear_layers import is_conv1d, is_ignored
 from .signs import ACTIVATION_SCALE, holds_codes, loose_codes
 from .weight import Scattered, Weight
 from ..storage.lazy import LazyArray
@@ -100,13 +100,16 @@ class ActivationScale(LazyArray):
         return self._array.read(start, stop)
 
 # %% ../../nbs/checkpoints/05_family.ipynb #97132514
-def _check_rest(rest: Mapping[str, LazyArray], layers: set[str], method: Any) -> None:
-    found = loose_codes(rest)
+def _check_rest(rest: Mapping[str, LazyArray], layers: set[str], config: Mapping[str, Any]) -> None:
+    found, method = loose_codes(rest), config.get("quant_method")
     strange = [found[1]] if found else []
     for name, array in rest.items():
         module, _, last = name.rpartition(".")
-        if holds_codes(array) if last == "weight" else last == "scales" or (module in layers and last != "bias"):
-            strange.append(name)
+        if last != "weight":
+            strange += [name] * (last == "scales" or (module in layers and last != "bias"))
+        elif holds_codes(array):
+            may_be_plain = method == "compressed-tensors" and array.dtype.kind == "f"
+            strange += [name] * (not (may_be_plain and (array.ndim > 2 or is_ignored(module, config))))
     if strange:
         raise ValueError(
             f"it is already quantised{f', by {method},' * bool(method)} in a way that cannot be read: "
@@ -124,7 +127,7 @@ def assemble(arrays: Mapping[str, LazyArray], config: Mapping[str, Any]) -> dict
     for match in filter(None, map(re.compile(ACTIVATION_SCALE).fullmatch, list(rest))):
         if (match[1] or "")[:-1] in layers or (match[2] in ("k", "v") and "kv_cache" in str(config)):
             owners[match[0]] = ActivationScale(rest.pop(match[0]))
-    _check_rest(rest, layers, config.get("quant_method"))
+    _check_rest(rest, layers, config)
     found: dict[str, LazyArray] = {}
     for name, array in arrays.items():
         if found.setdefault((array := owners.get(name, array)).name, array) is not array:

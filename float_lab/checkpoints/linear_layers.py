@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CONV1D_MODELS', 'REARRANGED_MODELS', 'FP8_ONLY_MODELS', 'IN_BLOCK', 'EMBEDDING', 'EXPERT', 'ROUTER', 'is_conv1d',
-           'why_not_linear', 'patterns_for']
+           'why_not_linear', 'patterns_for', 'always_ignored', 'is_ignored']
 
 # %% ../../nbs/checkpoints/03_linear_layers.ipynb #454bb3ff
 import re
@@ -79,3 +79,14 @@ def patterns_for(fates: Mapping[str, Any]) -> dict[str, str]:
         for pattern in _endings(module):
             met[pattern].add(fate)
     return {module: next(each for each in _endings(module) if len(met[each]) == 1) for module in fates}
+
+# %% ../../nbs/checkpoints/03_linear_layers.ipynb #60727935
+def always_ignored(has_packed_head: bool) -> list[str]:
+    "Patterns for the modules outside the blocks, and for the routers."
+    return [f"re:(?!{IN_BLOCK}{'|(.*[.])?lm_head$' * has_packed_head})", f"re:{ROUTER}"]
+
+
+def is_ignored(module: str, config: Mapping[str, Any]) -> bool:
+    "Whether a configuration of compressed-tensors is seen to leave `module` unquantised."
+    broad = [each for each in (*always_ignored(False), *always_ignored(True)) if re.match(each[3:], module)]
+    return isinstance(ignore := config.get("ignore"), list) and any(p in ignore for p in [*broad, *_endings(module)])

@@ -34,8 +34,8 @@ def _formats(
         raise ValueError(f"max_error is a fraction from 0 to under 1, such as 0.01 for 1%, not {max_error}")
     if max_error is None and bits is None and len(named) != 1:
         raise ValueError(
-            "give one format (--format), an error bound (--max-error, --abs-error or --rel-error) or a size (--bits)"
-            + ". Several formats need --max-error or --bits to choose among them" * bool(named)
+            "give one format (--format, which may be 'same'), an error bound (--max-error, --abs-error or --rel-error) "
+            "or a size (--bits)" + ". Several formats need --max-error or --bits to choose among them" * bool(named)
         )
     if len(named) == 1 and str(named[0]).strip().lower() == "same":
         return []

@@ -36,7 +36,9 @@ def type_to_write(path: Path, source: File | None = None) -> FileType:
     if kind is None or kind.write is None:
         cause = f"{kind.name} files are only read" if kind else "its suffix names no type of file"
         usual = ", ".join(sorted(suffix for kind in file_types() if kind.write for suffix in kind.suffixes))
-        folder = "a Hugging Face folder needs a source with a config.json"
+        folder = "a Hugging Face folder needs a config.json beside the source"
+        if source is not None and not path.suffix:
+            raise ValueError(f"cannot write {path}: {folder}. For a file, end the name in one of {usual}")
         raise ValueError(f"cannot write {path}: {cause}; end it in one of {usual} ({folder})")
     return kind
 

@@ -101,6 +101,8 @@ def unknown_name(name: str, more: Iterable[str] = ()) -> ValueError:
     "The error for a name that is no format, with the nearest names among the formats and `more`."
     if name in ("float64", "fp64", "f64", "double"):
         return ValueError(f"{name} is too wide: a format has at most 32 bits")
+    if mixture := re.fullmatch(r"(q\d_k)_(?:xs|s|m|l|xl)", name):
+        return ValueError(f"{name} is llama.cpp's name for a mixture: use {mixture[1]}, and others for some patterns")
     near = difflib.get_close_matches(name, [*_BY_NAME, *more], n=3)
     hint = f"did you mean {' or '.join(near)}?" if near else "try bf16, e4m3fn or a layout such as e5m7."
     return ValueError(f"unknown format {name!r}: {hint} `float-lab formats` lists the names")

@@ -122,10 +122,13 @@ def _config(
     dtype = next(iter(_commonest(cargo.arrays, cargo.changes)), None)
     if not (model.get("dtype") or model.get("torch_dtype")):
         model["dtype"] = next(filter(None, _commonest(cargo.file, cargo.file)), "float32")
+    stated = model.get("dtype") or model.get("torch_dtype")
     if any(scheme and scheme.scale.bits == 8 for scheme in schemes.values()):
-        if (model.get("dtype") or model.get("torch_dtype")) != (dtype := "bfloat16"):
+        if stated != (dtype := "bfloat16"):
             notes.append("config.json asks for bfloat16, the only type in which transformers runs NVFP4 and MX weights")
         model = {"dtype": dtype} | model
+    elif dtype not in (None, stated) and stated in _commonest(cargo.arrays, cargo.arrays):
+        notes.append(f"config.json asks for {dtype}, so transformers also runs the tensors that stay {stated} in that")
     model = _restated(model, dtype)
     return model | ({KEY: quantization_config(schemes)} if any(schemes.values()) else {})
 
