@@ -193,6 +193,23 @@ def test_the_largest_few_are_the_start_of_a_stable_sort(length):
         assert_equal(values.T, -np.sort(-x)[:, :k])
 
 
+@pytest.mark.parametrize("length", some([5000, 17, 256, 257, 271, 50_257], 6))
+def test_a_running_sum_never_dips_and_stays_level_across_a_zero(length):
+    x = np.float32(rng.random((2, length)) ** 9 * (rng.random((2, length)) < 0.1))
+    found = gpu.cumsum(x, 1).numpy()
+    steps = np.diff(found, prepend=0)
+    assert steps.min() == 0 and not steps[x == 0].any()
+    np.testing.assert_allclose(found, np.float64(x).cumsum(1), rtol=2e-6, atol=1e-30)
+
+
+def test_indices_stay_whole_numbers_when_they_are_picked_or_sorted():
+    values, indices = gpu.topk([1, 5, 3], k=2)
+    assert_equal(gpu.take_along_axis(indices, values.argmin(keepdims=True)), np.array([2]))
+    assert_equal(gpu.sort(gpu.argsort([3, 1, 2])), np.arange(3))
+    with pytest.raises(IndexError, match="out of range"):
+        gpu.take(indices, gpu.tensor([0, 2])).numpy()
+
+
 def test_a_running_sum_is_spoilt_only_from_a_special_value_on():
     x = np.ones((2, 300), np.float32)
     x[:, 100] = np.nan, np.inf

@@ -102,9 +102,7 @@ def _gather(x: Tensor, indices: Tensor, axis: int, on_host: bool) -> Tensor:
             params = (x.shape[axis], corner[axis], x.strides[axis], box[axis], items := math.prod(shape))
             kernel, groups = _kernel(target, packing, on_host, axes.ndim), -(-items // (THREADS * TURNS))
             kernel(groups, [*bindings, *listed, *result], (*axes.params, *offsets, *params, *section_params))
-    if on_host or meaning_of(x) == "float32":
-        return standing_for(meaning_of(x), out)
-    return out == 1 if x.dtype == bool else standing_for("whole", out)  # neither bool nor int64 can hold the NaN
+    return out == 1 if x.dtype == bool and not on_host else standing_for(meaning_of(x), out)  # bool has no NaN
 
 # %% ../../../nbs/gpu/ops/11_lookups.ipynb #4b3c5332
 def _indices(indices: Any, length: int) -> tuple[Tensor, bool]:

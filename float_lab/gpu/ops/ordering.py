@@ -7,6 +7,7 @@ __all__ = ['cumsum', 'argsort', 'sort', 'topk']
 
 # %% ../../../nbs/gpu/ops/15_ordering.ipynb #9f7f5233
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -16,32 +17,37 @@ from ...core.arguments import whole_number
 from .custom import kernel
 from .joining import concatenate
 from .lookups import take_along_axis
-from .positions import along, halves
+from .positions import along, axis_to_cut, halves
 from .wgsl_math import definitions
 from ..runtime.device import device
 from ..runtime.kernel import Kernel
 from ..tensors.shortcuts import call_op
+from ..tensors.strides import dense_strides
 from ..tensors.tensor import Tensor, operand, standing_for
 
 # %% ../../../nbs/gpu/ops/15_ordering.ipynb #cc16ab96
 _STRETCH = 16
-_SUMS = " + ".join(f"x(before, {_STRETCH} * i + {j}, after)" for j in range(_STRETCH))
 _OWN = " + ".join(f"x(before, select(-1, first + {j}, first + {j} <= i), after)" for j in range(_STRETCH))
-_stretch_sums = kernel(f"return {_SUMS};", "before, i, after")
-_running_sums = kernel(
-    f"let first = i - i % {_STRETCH}; return totals(before, i / {_STRETCH} - 1, after) + ({_OWN});", "before, i, after"
-)
+_level = kernel(f"let first = i - i % {_STRETCH}; return {_OWN};", "before, i, after")
+
+
+@cache
+def _add_levels(count: int) -> Callable[..., Tensor]:
+    earlier = [f"select(i / {_STRETCH**n} - 1, -1, i / {_STRETCH**n} % {_STRETCH} == 0)" for n in range(1, count)]
+    terms = [f"level{n}(before, {place}, after)" for n, place in enumerate(["i", *earlier])]
+    return kernel(f"return {' + '.join(terms)};", "before, i, after")
 
 # %% ../../../nbs/gpu/ops/15_ordering.ipynb #f619b394
 def _scan(x: Tensor) -> Tensor:
     "The running sums along the middle one of three axes."
-    if not x.fits:
-        axis = max(range(3), key=lambda a: (x.shape[a] - 1) * abs(x.strides[a]))
+    axis = axis_to_cut(x.shape, [x.strides, dense_strides(x.shape)], device().max_binding // 4)
+    if (axis := 1 if x.shape[1] > _STRETCH**6 else axis) is not None:
         first, second = (_scan(along(x, axis, cut)) for cut in halves(x.shape[axis]))
         return concatenate([first, second + first[:, -1:] if axis == 1 else second], axis=axis)
-    earlier = (x.shape[1] - 1) // _STRETCH  # stretches before the last
-    totals = _scan(_stretch_sums((x.shape[0], earlier, x.shape[2]), x=x)) if earlier > 0 else x
-    return _running_sums(x.shape, x=x, totals=totals)
+    levels = [_level(x.shape, x=x)]
+    while _STRETCH ** len(levels) < x.shape[1]:
+        levels.append(_level((totals := levels[-1][:, _STRETCH - 1 :: _STRETCH]).shape, x=totals))
+    return _add_levels(len(levels))(x.shape, **{f"level{n}": level for n, level in enumerate(levels)})
 
 
 def cumsum(
@@ -49,7 +55,7 @@ def cumsum(
     /,
     axis: int | None = None,  # the axis to sum along; None flattens `x` first
 ) -> Tensor:
-    """The running sum along `axis`, in float32. Each sum is rounded on its own, so neighbours may dip by a last digit.
+    """The running sum along `axis`, in float32. It stays the same across a zero, and only a negative value lowers it.
 
     >>> gpu.cumsum([1, 2, 3])
     Tensor([1., 3., 6.], shape=(3,))
@@ -140,7 +146,7 @@ def argsort(
     >>> gpu.argsort([30, 10, 20])
     Tensor([1, 2, 0], shape=(3,), dtype=int64)
     """
-    axis = normalize_axis_index(axis, (x := operand(x)).ndim)
+    axis = normalize_axis_index(whole_number("axis", axis), (x := operand(x)).ndim)
     return _first_indices(x, x.shape[axis], axis, descending)
 
 # %% ../../../nbs/gpu/ops/15_ordering.ipynb #e9bf140a
@@ -163,8 +169,8 @@ def sort(
 
 def topk(
     x: Any,
-    k: int,  # how many values to keep
     /,
+    k: int,  # how many values to keep
     axis: int = -1,  # the axis to search along
 ) -> tuple[Tensor, Tensor]:
     """The `k` largest values along `axis`, the largest first, and their indices.

@@ -28,6 +28,8 @@ def _in_order(t: Tensor) -> tuple[Buffer, int, int]:
 
 
 def _as_values(data: np.ndarray, meaning: str, shape: Shape) -> np.ndarray:
+    if meaning == "int64" and np.isnan(data.view(np.float32)).any():
+        raise IndexError("these whole numbers were looked up by a tensor of indices, and one of those was out of range")
     return data.view(np.float32).astype(DTYPES[meaning], copy=False).reshape(shape)
 
 # %% ../../../nbs/gpu/tensors/06_reading.ipynb #f7d66435
