@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from ...core.arguments import whole_number
 from ...core.format import Format
 from ...formats.integer import Integer
 from ..runtime.device import device
@@ -59,21 +60,21 @@ class Loader:
 
     name: str  # the prefix of every binding and function
     format: Any  # the [format] or scheme of the tensor
-    run: int = 4  # elements that a thread takes at once: a multiple of 4, within one block
+    run: int = 4  # elements that a thread takes at once: a multiple of 4; they are all decoded by one block's scale
     exact: bool = False  # whether values have the CPU's very bits; then a shader takes one such loader at most
     native_half: bool = field(default_factory=lambda: half_is_exact(device()))  # whether to decode by way of fp16
-    table: bool = False  # whether to look codes up; the kernel calls `fill_table(thread, threads)`, then a barrier
+    table: bool = False  # whether to look codes up; a loader `w` then needs `w_fill_table(thread, threads)` first
     fast_math: bool = field(default_factory=lambda: device().fast_math)  # whether float sums may be reordered
     blocks: int = 1  # consecutive blocks that `fetch_blocks` brings: a power of two
-    vector_gain: bool = False  # whether `gain` is a `vec4`, which lets `reduced` be faster for some schemes
+    vector_gain: bool = False  # whether `gain` is a `vec4`, which speeds up `reduced` for schemes with minimums
 
     def __post_init__(self) -> None:
         vars(self)["format"] = get_format(self.format)
         if not (self.name.isascii() and self.name.isidentifier()):
             raise ValueError(f"a loader's name must be a WGSL identifier, not {self.name!r}")
-        if self.run < 4 or self.run % 4:
+        if whole_number("run", self.run) < 4 or self.run % 4:
             raise ValueError(f"a run is a positive multiple of 4 elements, not {self.run}")
-        if self.blocks < 1 or self.blocks & (self.blocks - 1):
+        if whole_number("blocks", self.blocks) < 1 or self.blocks & (self.blocks - 1):
             raise ValueError(f"a loader fetches a power of two of blocks at once, not {self.blocks}")
 
     @property
