@@ -34,7 +34,7 @@ test-slow: tools ## Run the exhaustive tests and those that download models; ver
 	.ci/conda-tool hdf5 hdf5=2
 	.ci/conda-tool llama "llama.cpp=*=cpu*" nodejs
 	PATH="$(BIN):$(CURDIR)/.tools/hdf5/bin:$(CURDIR)/.tools/llama/bin:$$PATH" pytest -q -m slow -n auto --maxprocesses 8
-	PATH="$(BIN):$(CURDIR)/.tools/llama/bin:$$PATH" nbdev-test --flags slow
+	PATH="$(BIN):$(CURDIR)/.tools/llama/bin:$$PATH" nbdev-test --flags slow --cell-timeout 3600
 
 # The mutation tests set POSIX limits, the property tests need h5diff, and calibration needs torch.
 WINDOWS_TESTS := $(filter-out %mutation.py %mutations.py %properties.py %methods.py,\
