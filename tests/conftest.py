@@ -1,6 +1,7 @@
 """Fixtures that run GPU tests on devices with fewer means than the adapter has, and a browser."""
 
 import shutil
+import sys
 from functools import cache
 
 import pytest
@@ -33,6 +34,13 @@ def limited_device(small):
 
     limits = DEFAULT_LIMITS | (SMALL_LIMITS if small else {})
     return Device(choose_adapter().request_device_sync(required_limits=limits), always_check=True)
+
+
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    """Several modules draw from one generator, so a test's data would depend on the tests before it."""
+    if module := sys.modules.get("test_gpu_arrays"):
+        module.rng.bit_generator.state = type(module.rng.bit_generator)(0).state
 
 
 @pytest.fixture(params=["native", "baseline"])

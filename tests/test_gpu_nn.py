@@ -23,12 +23,15 @@ def check_row_maps(x, t):
     weight, bias = normal(2, x.shape[-1])
     assert_close(gpu.rms_norm(t, strided(weight), 1e-3), F.rms_norm(exact(x), x.shape[-1:], exact(weight), 1e-3), 1e-5)
     expected = F.layer_norm(exact(x), x.shape[-1:], exact(weight), exact(bias))
-    assert_close(gpu.layer_norm(t, weight, bias), expected, 1e-5, 2e-5)
+    rounded_mean = 2e-7 * (abs(x.mean(-1)) / (x.var(-1) + 1e-5) ** 0.5).max() * abs(weight).max()
+    assert_close(gpu.layer_norm(t, weight, bias), expected, 1e-5, 2e-5 + rounded_mean)
     assert_close(gpu.softmax(t), exact(x).softmax(-1), 2e-5)
     assert_close(gpu.log_softmax(t, 0), exact(x).log_softmax(0), 1e-5, 1e-6)
 
 
-@pytest.mark.parametrize("shape", each([(3, 5, 77), (1,), (700, 3), (2, 4099), (3, 20_000), (2, 50_257), (70_001,), (5000, 9)], 7))
+@pytest.mark.parametrize(
+    "shape", each([(3, 5, 77), (1,), (700, 3), (2, 4099), (3, 20_000), (2, 50_257), (70_001,), (5000, 9)], 7)
+)
 @both_devices
 def test_softmax_and_norms(gpu_mode, shape):
     x = normal(*shape) * 3 + 10
