@@ -340,7 +340,7 @@ def test_no_way_of_reading_hands_hdf5_a_chunk_without_room_for_its_checksum(tmp_
     good, bad = tmp_path / "good.h5", tmp_path / "bad.h5"
     for path in good, bad:
         with h5py.File(path, "w") as file:
-            w = file.create_dataset("w", (2000, 9), dtype, chunks=(1000, 9), fletcher32=True)
+            w = file.create_dataset("w", (2000, 9), dtype, chunks=(1000, 9), shuffle=True, fletcher32=True)
             for corner in (0, 0), (1000, 0):
                 w[corner] = file.ref if dtype is h5py.ref_dtype else np.zeros((), dtype)
             if path is bad:

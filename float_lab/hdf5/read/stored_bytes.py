@@ -96,10 +96,11 @@ _CHECKED: WeakSet[Description] = WeakSet()
 
 def check_room_for_checksums(low: Any, about: Description) -> None:
     "Call this before HDF5 reads a dataset's values: it crashes on a chunk that is shorter than its checksum."
-    if FILTER_FLETCHER32 not in about.filters.values() or about in _CHECKED:
+    checksums = sum(1 << place for place, (code, *_) in enumerate(about.pipeline) if code == FILTER_FLETCHER32)
+    if not checksums or about in _CHECKED:
         return
     for corner, extent in chunks_of(low).items():
-        is_short = extent.nbytes < 4 and FILTER_FLETCHER32 in about.applied(extent.skipped)
+        is_short = extent.nbytes < 4 and checksums & ~extent.skipped
         if is_short and not _is_raw_edge(about, corner, extent, low.get_type().get_size()):
             raise ValueError("a chunk is too short to hold its checksum")
     _CHECKED.add(about)
@@ -255,7 +256,8 @@ def storage_of(node: Node, about: Description) -> Storage:
     if ours and fd is not None and len(found) >= about.chunk_count:
         corners = list(itertools.product(*about.corners))
         extents = [found[corner] for corner in corners if corner in found]
-        if len(extents) == len(corners) and not _is_raw_edge(about, corners[-1], extents[-1], about.cell.size):
+        is_whole = len(extents) == len(corners)
+        if is_whole and not (about.filters and _is_raw_edge(about, corners[-1], extents[-1], about.cell.size)):
             return Chunked(node, about, fd, extents)
     for corner, extent in found.items() if about.packed else ():
         filters = about.applied(extent.skipped)
@@ -289,6 +291,6 @@ def chunks_of(low: Any) -> dict[tuple[int, ...], Extent]:
 
 def _is_raw_edge(about: Description, corner: tuple[int, ...], extent: Extent, value_size: int) -> bool:
     "Whether a chunk may be unfiltered: a writer can ask that for those at an edge, and h5py does not tell."
-    if not about.filters or extent.nbytes != about.chunk_size * value_size:
+    if extent.nbytes != about.chunk_size * value_size:
         return False
     return any(at + side > length for at, side, length in zip(corner, about.chunks, about.shape, strict=True))
