@@ -86,10 +86,7 @@ def measure(
     """
     if not isinstance(other, nn.Module):
         if unexpected := load(changed := copy.deepcopy(model), other, strict=False).unexpected:
-            raise ValueError(
-                f"the model has no place for {len(unexpected)} of the tensors, such as {unexpected[0]!r}. Where "
-                "transformers renames or merges them, load the folder with from_pretrained and pass that model"
-            )
+            raise ValueError(f"the model has no place for {len(unexpected)} of the tensors, such as {unexpected[0]!r}")
         other = changed
     totals = torch.zeros(6, dtype=torch.float64)
     with evaluating(model), evaluating(other):
