@@ -100,16 +100,22 @@ class ActivationScale(LazyArray):
         return self._array.read(start, stop)
 
 # %% ../../nbs/checkpoints/05_family.ipynb #97132514
+def _is_plain_fp8(module: str, weight: LazyArray, config: Mapping[str, Any]) -> bool:
+    is_floats = config.get("quant_method") == "compressed-tensors" and weight.dtype.kind == "f"
+    return is_floats and (weight.ndim > 2 or is_ignored(module, config))
+
+
 def _check_rest(rest: Mapping[str, LazyArray], layers: set[str], config: Mapping[str, Any]) -> None:
     found, method = loose_codes(rest), config.get("quant_method")
     strange = [found[1]] if found else []
     for name, array in rest.items():
         module, _, last = name.rpartition(".")
-        if last != "weight":
-            strange += [name] * (last == "scales" or (module in layers and last != "bias"))
-        elif holds_codes(array):
-            may_be_plain = method == "compressed-tensors" and array.dtype.kind == "f"
-            strange += [name] * (not (may_be_plain and (array.ndim > 2 or is_ignored(module, config))))
+        if last == "weight":
+            is_strange = holds_codes(array) and not _is_plain_fp8(module, array, config)
+        else:
+            is_strange = last == "scales" or (module in layers and last != "bias")
+        if is_strange:
+            strange.append(name)
     if strange:
         raise ValueError(
             f"it is already quantised{f', by {method},' * bool(method)} in a way that cannot be read: "

@@ -19,6 +19,7 @@ from .gemv_dispatch import fits
 from .gemv_transposed import Band
 from .integer_operands import are_integers
 from .row_segments import RowSegments
+from ..ops.reduce import ceil2
 from ..runtime.device import Device, device
 from ..wgsl.loader import best_run
 from ...schemes.layout import Layout, element_of, stored_spec
@@ -36,10 +37,6 @@ _BY_ROWS = {
 }
 _ENOUGH_GROUPS = 128
 _GEMM_FROM = 300_000  # results, at which tiles fill the GPU
-
-
-def _ceil2(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 def _groups(sizes: Strip, m: int, n: int) -> int:
@@ -72,7 +69,7 @@ def _for_one_row(layout: Layout) -> Strip:
 # %% ../../../nbs/gpu/matmul/10_heuristics.ipynb #1932c7fd
 def _preferred(layout: Layout, m: int) -> Strip:
     "The gemv sizes that are fastest on a large weight."
-    (n, k), bits, sizes = layout.shape, element_of(layout.format).bits, _BY_ROWS[min(_ceil2(m), 32)]
+    (n, k), bits, sizes = layout.shape, element_of(layout.format).bits, _BY_ROWS[min(ceil2(m), 32)]
     sizes = _for_one_row(layout) if m == 1 and bits < 8 else replace(sizes, run=_run(layout, sizes.run))
     if sizes.rows == 16 and 0 < m % 16 <= 8:
         sizes = replace(sizes, rows=8)
@@ -113,10 +110,10 @@ def _smaller(sizes: Strip) -> Iterator[Strip]:
 # %% ../../../nbs/gpu/matmul/10_heuristics.ipynb #6c233a1f
 def _transposed_sizes(layout: Layout, m: int, across: int = 16, groups: int = 2 * _ENOUGH_GROUPS) -> Band:
     "Sizes of the transposed gemv that split K until there are that many workgroups."
-    (n, k), rows, run = layout.shape, min(_ceil2(m), 4), min(best_run(layout.format), 16)
+    (n, k), rows, run = layout.shape, min(ceil2(m), 4), min(best_run(layout.format), 16)
     sizes = Band(rows, run, across, down=256 // across, ahead=4 if rows <= 2 else 2, splits=1)
     splits = min(groups * across * run * rows // (m * n), k // (sizes.down * sizes.ahead))
-    return replace(sizes, splits=_ceil2(max(splits, 1)))
+    return replace(sizes, splits=ceil2(max(splits, 1)))
 
 # %% ../../../nbs/gpu/matmul/10_heuristics.ipynb #cbbe99d1
 @lru_cache(maxsize=1024)
@@ -124,11 +121,11 @@ def default_choice(target: Device, layout: Layout, m: int) -> Choice:
     "The kernel for `m` rows where none has been measured."
     n, k = layout.shape
     if layout.axis is not None and target.is_software:
-        return Band(min(_ceil2(m), 8), 8, across=32, down=1, ahead=1, splits=1)
+        return Band(min(ceil2(m), 8), 8, across=32, down=1, ahead=1, splits=1)
     if layout.axis is not None and m <= 8:
         return _transposed_sizes(layout, m)
     if target.is_software:
-        options = _smaller(Strip(min(_ceil2(m), 8), 2 if m <= 4 else 4, _run(layout, 8), 1, 32, 1))
+        options = _smaller(Strip(min(ceil2(m), 8), 2 if m <= 4 else 4, _run(layout, 8), 1, 32, 1))
     elif m <= 32 or m * n < _GEMM_FROM:
         options = _smaller(_balanced(_preferred(layout, m), m, n, k))
     else:
@@ -156,7 +153,7 @@ def tuning_key(target: Device, layout: Layout, m: int) -> str:
     "What a measured choice holds for."
     blocks = f"axis {layout.axis}, {layout.merged} merged"
     adapter = f"{target.name}, {target.limits['max-compute-workgroup-storage-size']} bytes a workgroup"
-    return f"{adapter}; {stored_spec(layout.format)} {layout.shape}, {blocks}; up to {_ceil2(m)} rows"
+    return f"{adapter}; {stored_spec(layout.format)} {layout.shape}, {blocks}; up to {ceil2(m)} rows"
 
 
 def choose(layout: Layout, m: int) -> Choice:
@@ -167,7 +164,7 @@ def choose(layout: Layout, m: int) -> Choice:
 # %% ../../../nbs/gpu/matmul/10_heuristics.ipynb #354607ab
 def candidates(layout: Layout, m: int) -> list[Choice]:
     "The kernels that are worth timing, the default first."
-    target, (n, k), longest, rows = device(), layout.shape, _run(layout), min(_ceil2(m), 16)
+    target, (n, k), longest, rows = device(), layout.shape, _run(layout), min(ceil2(m), 16)
     found = [default_choice(target, layout, m), *candidate_tiles(m, n, k)[: 6 * (m > 8)]]
     if layout.axis is not None and m <= 32:
         found += [
